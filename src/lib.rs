@@ -1,0 +1,1 @@
+//! Pinned, device and scratch memory pools for cudarc.
