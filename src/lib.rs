@@ -1,1 +1,77 @@
-//! Pinned, device and scratch memory pools for cudarc.
+#![doc = include_str!("../README.md")]
+//!
+//! # Layers
+//!
+//! Each uses only those below it.
+//!
+//! | modules | job |
+//! | --- | --- |
+//! | `interop` | the global pools, and cudarc's traits |
+//! | `pool`, `arena`, `buffer` | the public types: routing, scratch, typed buffers and their copies |
+//! | `allocator` | the one trait, and its block |
+//! | `store` | one kind of memory, shared out in lanes; limits and statistics |
+//! | `heap`, `order` | pages and segments; who may touch what, and when |
+//! | `backend` | the only code that calls a driver: `Cuda` or `Sim` |
+//! | `range`, `sync`, `process` | the range allocator, locks, forks and exit |
+//!
+//! The host pool and the CPU arena have no backend, which is why their memory is never pinned.
+//!
+//! # Glossary
+//!
+//! - **Residency**: where memory is. Pageable, pinned, or on a device.
+//! - **Live**, **padding**, **pending**, **cached**, **reserved**: see [`Usage`].
+//! - **Home**: the stream that a device block was allocated on. Any other is *abroad*.
+//! - **Lane**: the memory of one stream, capture or thread, under a lock of its own.
+//! - **Stock**: mapped memory that no lane holds and no work can touch.
+//! - **Fence**: an event that shows when the work queued before it has run.
+//! - **Stamp**: the *epoch* of its stream in which a range was freed. A fence ends an epoch.
+//! - **Pressure**: the state of a request that the limit or the driver allows no new memory.
+
+#[cfg(not(target_pointer_width = "64"))]
+compile_error!("CUDA needs a 64-bit target");
+
+mod allocator;
+mod arena;
+mod backend;
+mod buffer;
+mod error;
+mod heap;
+mod interop;
+mod order;
+mod pool;
+mod process;
+mod range;
+mod request;
+mod size;
+mod stats;
+mod store;
+mod sync;
+
+/// The version of cudarc whose types this crate takes.
+pub use cudarc;
+
+pub use allocator::{Allocator, Block};
+pub use arena::{CpuScope, CpuWorker, GpuScope, GpuWorker};
+pub use backend::cuda::Cuda;
+pub use backend::sim::{Sim, SimFault, SimGraph, SimHold, SimMemory, SimStream};
+pub use backend::{Backend, Call, Calls, StreamToken};
+pub use buffer::{
+    DeviceArray, DeviceBuffer, DeviceView, HostBuffer, OnStream, PinnedArray, PinnedBuffer,
+    PinnedRead, PinnedWrite,
+};
+pub use error::{Error, OutOfMemory, Result};
+pub use heap::HeapMode;
+pub use interop::{PooledStream, global};
+pub use pool::{Builder, DeviceAllocator, HostPool, PinnedAllocator, Pool};
+pub use request::{Access, Request, Residency};
+pub use size::parse_size;
+pub use stats::{Allocation, Owner, Stats, Usage};
+
+/// The names that most programs need.
+pub mod prelude {
+    pub use crate::{
+        Access, Allocator, Backend, Block, CpuWorker, Cuda, DeviceArray, DeviceBuffer, DeviceView,
+        Error, GpuWorker, HeapMode, HostBuffer, HostPool, PinnedArray, PinnedBuffer, Pool,
+        PooledStream, Request, Residency, Sim,
+    };
+}

@@ -1,0 +1,196 @@
+//! The one trait, and the block that it answers with.
+
+use std::fmt;
+use std::ops::Deref;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use crate::backend::{AnyStream, StreamKind, StreamToken};
+use crate::error::{Error, Result};
+use crate::order::{Intent, Proof, Use};
+use crate::request::{Request, Residency};
+use crate::stats::{Allocation, Owner};
+use crate::store::Lease;
+
+/// A source of memory whose blocks may live for `'a`: `'static` for a pool, and the scope's own
+/// lifetime for scratch.
+///
+/// ```
+/// use stratapool::prelude::*;
+///
+/// fn workspace<'a>(from: &dyn Allocator<'a>) -> Result<Block<'a>, Error> {
+///     from.allocate(Request::new(1 << 20, Access::Cpu).tag("workspace"))
+/// }
+///
+/// let pool = HostPool::new();
+/// let lasting = workspace(&pool)?;
+/// pool.worker("cpu-0").scope(|scope| workspace(scope).map(drop))?;
+/// assert_eq!(lasting.residency(), Residency::Pageable);
+/// # Ok::<(), Error>(())
+/// ```
+pub trait Allocator<'a> {
+    /// Allocates a block, whose contents are unspecified. An empty one reserves nothing.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unsupported`] if this allocator does not serve the request's [`Access`](crate::Access).
+    /// Otherwise [`Error::OutOfMemory`], an error that names what is wrong with the request, or the
+    /// driver's own.
+    fn allocate(&self, request: Request<'_>) -> Result<Block<'a>>;
+}
+
+/// Bytes that are yours until this drops, or for scratch until its scope ends.
+///
+/// The drop never waits for the GPU. Work on a device block's own stream may still be queued then.
+/// For work on any other stream, and for all work on pinned memory, call
+/// [`record_stream`](Self::record_stream).
+pub struct Block<'a>(pub(crate) Origin<'a>);
+
+pub(crate) enum Origin<'a> {
+    Leased(Held<'a>),
+    /// A piece of a CPU arena's chunk.
+    Bumped {
+        address: usize,
+        len: usize,
+        padding: usize,
+        tag: Option<&'static str>,
+        worker: &'a Arc<str>,
+    },
+}
+
+/// A lease, or the use of one that a scope or a larger buffer owns.
+pub(crate) enum Held<'a> {
+    Owned(Lease),
+    Lent(&'a Lease),
+}
+
+impl Deref for Held<'_> {
+    type Target = Lease;
+
+    #[inline]
+    fn deref(&self) -> &Lease {
+        match self {
+            Self::Owned(lease) => lease,
+            Self::Lent(lease) => lease,
+        }
+    }
+}
+
+impl Held<'_> {
+    /// What a write through `&mut` is. A lent lease may have other borrowers.
+    pub(crate) fn write_intent(&self) -> Intent {
+        if matches!(self, Self::Owned(_)) { Intent::Exclusive } else { Intent::Write }
+    }
+}
+
+impl<'a> Block<'a> {
+    #[inline]
+    pub(crate) fn owning(lease: Lease) -> Self {
+        Self(Origin::Leased(Held::Owned(lease)))
+    }
+
+    /// Allocates `len` values of `T` for a typed buffer. Every typed constructor starts here.
+    #[inline]
+    pub(crate) fn array<T>(
+        from: &impl Allocator<'a>,
+        access: crate::Access,
+        len: usize,
+    ) -> Result<Held<'a>> {
+        match from.allocate(Request::array::<T>(len, access)?)?.0 {
+            Origin::Leased(held) => Ok(held),
+            Origin::Bumped { .. } => Err(Error::Unsupported("CPU scratch is handed out as slices")),
+        }
+    }
+
+    /// The block's first address, in the space that the CPU and the GPUs share.
+    #[inline]
+    pub fn address(&self) -> u64 {
+        match &self.0 {
+            Origin::Leased(lease) => lease.address() as u64,
+            Origin::Bumped { address, .. } => *address as u64,
+        }
+    }
+
+    /// A pointer for the CPU, unless the block is on a device.
+    #[inline]
+    pub fn host_ptr(&self) -> Option<NonNull<u8>> {
+        let on_host = !matches!(self.residency(), Residency::Device { .. });
+        NonNull::new(std::ptr::with_exposed_provenance_mut(self.address() as usize))
+            .filter(|_| on_host)
+    }
+
+    /// The size that was asked for.
+    #[inline]
+    pub fn len(&self) -> usize {
+        match &self.0 {
+            Origin::Leased(lease) => lease.len(),
+            Origin::Bumped { len, .. } => *len,
+        }
+    }
+
+    /// Whether the size is 0.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Where the block lives.
+    #[inline]
+    pub fn residency(&self) -> Residency {
+        match &self.0 {
+            Origin::Leased(lease) => lease.residency(),
+            Origin::Bumped { .. } => Residency::Pageable,
+        }
+    }
+
+    /// The block's owner, tag and sizes.
+    pub fn allocation(&self) -> Allocation {
+        match self.0 {
+            Origin::Leased(ref lease) => lease.describe(),
+            Origin::Bumped { address, len, padding, tag, worker } => Allocation {
+                address: address as u64,
+                requested_bytes: len,
+                reserved_bytes: len + padding,
+                residency: Residency::Pageable,
+                owner: Owner::Worker(worker.clone()),
+                tag,
+            },
+        }
+    }
+
+    /// Keeps the block from reuse until the work that `stream` has queued when it is freed has run,
+    /// or until the graph that `stream` is capturing is gone. It orders nothing.
+    ///
+    /// The pool cannot reach a borrowed stream later, so for one of those call this after queuing
+    /// the work. It does nothing for pageable memory.
+    ///
+    /// # Errors
+    ///
+    /// If the stream is another backend's. Also if the driver fails, and the block is then never reused.
+    pub fn record_stream<'s>(&self, stream: impl Into<StreamToken<'s>>) -> Result<()> {
+        match &self.0 {
+            Origin::Leased(lease) => record_stream(lease, stream.into().0),
+            Origin::Bumped { .. } => Ok(()),
+        }
+    }
+}
+
+pub(crate) fn record_stream(lease: &Lease, stream: &dyn AnyStream) -> Result<()> {
+    let Some(driver) = &lease.shared().driver else { return Ok(()) };
+    let raw = driver.identify(stream.stream())?;
+    let proof =
+        if stream.kind() == StreamKind::Borrowed { Proof::Promised } else { Proof::Lazy(stream) };
+    let fence = lease.begin(Use { stream: raw, intent: Intent::Unordered, proof });
+    fence
+        .and_then(|fence| fence.map_or(Ok(()), |fence| fence.record(raw)))
+        .inspect_err(|_| lease.lose_track())
+}
+
+impl fmt::Debug for Block<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Block")
+            .field("address", &format_args!("{:#x}", self.address()))
+            .field("len", &self.len())
+            .field("residency", &self.residency())
+            .finish()
+    }
+}

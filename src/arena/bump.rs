@@ -1,0 +1,298 @@
+//! The bump allocator behind a CPU worker. It deals in addresses only.
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+
+use slab::Slab;
+
+use crate::error::Result;
+use crate::pool::HostPool;
+use crate::request::{Access, MAX_ALIGN, Request};
+use crate::stats::Usage;
+use crate::store::{Gauge, Lease, Totals};
+use crate::sync::{AtomicU64, AtomicUsize, Mutex, Ordering, SpinLock};
+
+/// Blocks of this size or more are staggered.
+const LARGE: usize = 64 << 10;
+/// CPUs tell addresses apart by their low 12 bits first, so a copy or a loop over blocks that lie a
+/// multiple of this apart meets false dependencies and shares cache sets.
+const ALIASING: usize = 4096;
+/// Large blocks start 17 cache lines further on each time, so 64 in a row all differ.
+const STAGGER: usize = 17 * 64;
+const MIN_CHUNK: usize = 16 << 10;
+/// A larger chunk goes back to the pool between scopes, where any worker can have it.
+const MAX_KEPT: usize = 4 << 20;
+/// The cursor and floor of an arena with no chunk: not null, aligned, and above any small size.
+const NOWHERE: usize = MAX_ALIGN;
+
+/// A figure that only the arena's holder writes, and that statistics may read at any time.
+#[derive(Default)]
+struct Figure(AtomicUsize);
+
+impl Figure {
+    #[inline]
+    fn get(&self) -> usize {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    fn set(&self, value: usize) {
+        self.0.store(value, Ordering::Relaxed);
+    }
+}
+
+/// The cursor moves down from a chunk's top. `used = origin - cursor` counts live bytes and padding,
+/// over all chunks.
+#[derive(Default)]
+#[repr(align(128))]
+pub(super) struct Arena {
+    cursor: Figure,
+    /// Below this lies the slow path: the chunk's end, or a point at which to update the gauge.
+    floor: Figure,
+    live: Figure,
+    origin: Figure,
+    /// How often the slow path has run. A scope that saw no change has only the cursor to rewind.
+    detours: Figure,
+    high_water: Figure,
+    /// The bytes of all chunks.
+    held: Figure,
+    /// The live bytes of all the scopes that have ended.
+    retired: AtomicU64,
+    /// Held by the outermost scope, or by a `trim` that empties the arena.
+    pub in_use: SpinLock<()>,
+    cold: SpinLock<Cold>,
+}
+
+#[derive(Default)]
+struct Cold {
+    chunks: Vec<Chunk>,
+    large_blocks: usize,
+    gauge: Gauge,
+}
+
+struct Chunk {
+    lease: Lease,
+    top: usize,
+    /// The arena's `detours` when the chunk was added.
+    added_at: usize,
+}
+
+/// Where a scope began.
+#[derive(Clone, Copy)]
+pub(super) struct Mark {
+    cursor: usize,
+    live: usize,
+    origin: usize,
+    detours: usize,
+}
+
+impl Arena {
+    pub(super) fn new() -> Self {
+        let arena = Self::default();
+        arena.aim(NOWHERE, NOWHERE, NOWHERE);
+        arena
+    }
+
+    #[inline]
+    pub(super) fn used(&self) -> usize {
+        self.origin.get().wrapping_sub(self.cursor.get())
+    }
+
+    /// The fast path. `align` is a power of two.
+    #[inline]
+    pub(super) fn bump(&self, size: usize, align: usize) -> Option<usize> {
+        let start = self.cursor.get().wrapping_sub(size) & !(align - 1);
+        (size < LARGE && start >= self.floor.get()).then(|| {
+            self.cursor.set(start);
+            self.live.set(self.live.get() + size);
+            start
+        })
+    }
+
+    #[cold]
+    pub(super) fn bump_slowly(&self, pool: &HostPool, request: &Request) -> Result<usize> {
+        request.validate()?;
+        let Request { size, align, .. } = *request;
+        if size == 0 {
+            return Ok(align);
+        }
+        pool.store().shared().birth.check()?;
+        let mut cold = self.cold.lock();
+        self.detours.set(self.detours.get() + 1);
+        let offset =
+            (size >= LARGE).then(|| (cold.large_blocks * STAGGER % ALIASING) & !(align - 1));
+        let below = |cursor: usize| {
+            let start = cursor.checked_sub(size + offset.unwrap_or(0))? & !(align - 1);
+            Some(offset.map_or(start, |offset| start / ALIASING * ALIASING + offset))
+        };
+        let fitting = |cold: &Cold, cursor| {
+            below(cursor)
+                .filter(|&start| cold.chunks.last().is_some_and(|c| start >= c.lease.address()))
+        };
+        let start = match fitting(&cold, self.cursor.get()) {
+            Some(start) => start,
+            None => {
+                let chunk = self.new_chunk(pool, request)?;
+                self.aim(chunk.top, chunk.top, chunk.top + self.used());
+                cold.chunks.push(chunk);
+                fitting(&cold, self.cursor.get()).expect("the chunk was sized for it")
+            }
+        };
+        cold.large_blocks += usize::from(offset.is_some());
+        self.aim(start, cold.floor_below(start), self.origin.get());
+        self.live.set(self.live.get() + size);
+        let totals = &pool.store().shared().totals;
+        cold.gauge.rose_to(self.live.get(), totals);
+        cold.gauge.publish(self.live.get(), totals);
+        Ok(start)
+    }
+
+    /// A chunk for the rest of the high-water mark, or failing that for the request alone.
+    fn new_chunk(&self, pool: &HostPool, request: &Request) -> Result<Chunk> {
+        let needed = request.size + request.align + ALIASING;
+        let expected = self.high_water.get().saturating_sub(self.used());
+        let lease = |size: usize| {
+            let size = size.next_multiple_of(ALIASING).min(isize::MAX as usize);
+            let chunk = Request {
+                worker: request.worker,
+                ..Request::new(size, Access::Cpu).align(ALIASING)
+            };
+            let lease = pool.store().lease_chunk(&chunk.or_tag(pool.default_tag()))?;
+            self.held.set(self.held.get() + size);
+            Ok(Chunk { top: lease.address() + size, lease, added_at: self.detours.get() })
+        };
+        lease(needed.max(expected).max(self.held.get() / 4).max(MIN_CHUNK))
+            .or_else(|_: crate::Error| lease(needed))
+    }
+
+    #[inline]
+    pub(super) fn mark(&self) -> Mark {
+        Mark {
+            cursor: self.cursor.get(),
+            live: self.live.get(),
+            origin: self.origin.get(),
+            detours: self.detours.get(),
+        }
+    }
+
+    /// Frees everything since `mark`. `outermost` says that no other scope is open.
+    #[inline]
+    pub(super) fn rewind(&self, mark: Mark, outermost: bool, totals: &Totals) {
+        let live = self.live.get();
+        let retired = self.retired.load(Ordering::Relaxed).wrapping_add((live - mark.live) as u64);
+        self.retired.store(retired, Ordering::Relaxed);
+        self.live.set(mark.live);
+        if outermost && self.detours.get() == mark.detours {
+            // One chunk was enough, and the gauge has published nothing.
+            totals.observe(live as isize);
+            self.cursor.set(mark.cursor);
+        } else {
+            self.rewind_slowly(mark, live, outermost, totals);
+        }
+    }
+
+    fn rewind_slowly(&self, mark: Mark, live: usize, outermost: bool, totals: &Totals) {
+        let mut cold = self.cold.lock();
+        cold.gauge.rose_to(live, totals);
+        if outermost {
+            cold.gauge.publish(0, totals);
+        } else {
+            cold.gauge.fell_to(mark.live, totals);
+        }
+        // In one chunk, the blocks at each seam could need this much more padding.
+        let seams = cold.chunks.len().saturating_sub(1) * ALIASING;
+        self.high_water.set(self.high_water.get().max(self.used() + seams));
+
+        let suffices = |chunk: &Chunk| (self.high_water.get()..=MAX_KEPT).contains(&chunk.len());
+        let keep = if outermost {
+            cold.large_blocks = 0;
+            usize::from(cold.chunks.first().is_some_and(suffices))
+        } else {
+            cold.chunks.partition_point(|chunk| chunk.added_at <= mark.detours)
+        };
+        self.keep_chunks(&mut cold, keep);
+        let top = cold.chunks.first().map_or(NOWHERE, |chunk| chunk.top);
+        let (cursor, origin) = if outermost { (top, top) } else { (mark.cursor, mark.origin) };
+        self.aim(cursor, cold.floor_below(cursor), origin);
+    }
+
+    /// Gives back the chunk of an arena that is in no scope, and forgets its high-water mark.
+    pub(super) fn empty(&self) {
+        if let Some(_idle) = self.in_use.try_lock() {
+            self.keep_chunks(&mut self.cold.lock(), 0);
+            self.aim(NOWHERE, NOWHERE, NOWHERE);
+            self.high_water.set(0);
+        }
+    }
+
+    fn keep_chunks(&self, cold: &mut Cold, count: usize) {
+        cold.chunks.truncate(count);
+        self.held.set(cold.chunks.iter().map(Chunk::len).sum());
+    }
+
+    fn aim(&self, cursor: usize, floor: usize, origin: usize) {
+        self.cursor.set(cursor);
+        self.floor.set(floor);
+        self.origin.set(origin);
+    }
+
+    fn total_requested(&self) -> u64 {
+        self.retired.load(Ordering::Relaxed) + self.live.get() as u64
+    }
+}
+
+impl Chunk {
+    fn len(&self) -> usize {
+        self.top - self.lease.address()
+    }
+}
+
+impl Cold {
+    fn floor_below(&self, cursor: usize) -> usize {
+        let floor = |chunk: &Chunk| chunk.lease.address().max(cursor.saturating_sub(Gauge::STEP));
+        self.chunks.last().map_or(NOWHERE, floor)
+    }
+}
+
+/// The arenas of one pool, for its statistics and its `trim`.
+#[derive(Default)]
+pub(crate) struct Arenas(Mutex<Registry>);
+
+#[derive(Default)]
+struct Registry {
+    arenas: Slab<Arc<Arena>>,
+    /// What the workers that are gone had requested.
+    total_requested: u64,
+}
+
+impl Arenas {
+    pub(super) fn add(&self, arena: Arc<Arena>) -> usize {
+        self.0.lock().arenas.insert(arena)
+    }
+
+    pub(super) fn remove(&self, place: usize) {
+        let mut registry = self.0.lock();
+        registry.total_requested += registry.arenas.remove(place).total_requested();
+    }
+
+    pub(crate) fn empty_the_idle(&self) {
+        self.0.lock().arenas.iter().for_each(|(_, arena)| arena.empty());
+    }
+
+    /// The store counts a chunk as padding. This says what it really holds.
+    pub(crate) fn tally(&self, usage: &mut Usage) {
+        let registry = self.0.lock();
+        usage.total_requested_bytes += registry.total_requested;
+        for (_, arena) in &registry.arenas {
+            // Bounded, since a busy arena's figures are read at different moments.
+            let held = arena.held.get().min(usage.padding_bytes);
+            let used = arena.used().min(held);
+            let live = arena.live.get().min(used);
+            usage.live_bytes += live;
+            usage.padding_bytes -= held - (used - live);
+            usage.cached_bytes += held - used;
+            usage.total_requested_bytes += arena.total_requested();
+        }
+        usage.peak_live_bytes = usage.peak_live_bytes.max(usage.live_bytes);
+    }
+}

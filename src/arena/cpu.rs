@@ -1,0 +1,218 @@
+//! Scratch for workers that never touch a GPU. It has no backend, so it cannot pin anything.
+
+use std::cell::Cell;
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use bytemuck::Zeroable;
+
+use super::bump::Arena;
+use super::{Brand, OnExit};
+use crate::allocator::{Allocator, Block, Origin};
+use crate::buffer::Values;
+use crate::error::{Error, Result};
+use crate::pool::HostPool;
+use crate::request::{Access, Request};
+use crate::store::Enrolment;
+
+/// One CPU worker's scratch arena, of pageable memory. It is `Send`, but not `Sync`.
+///
+/// It holds nothing until it is first used, and then settles at one chunk of its high-water mark.
+///
+/// ```
+/// use stratapool::prelude::*;
+///
+/// let mut worker = HostPool::new().worker("cpu-3");
+/// let sum = worker.scope(|scratch| {
+///     let squares: &mut [u64] = scratch.zeros(100)?;
+///     squares.iter_mut().zip(1..).for_each(|(square, n)| *square = n * n);
+///     Ok::<u64, Error>(squares.iter().sum())
+/// })?;
+/// assert_eq!(sum, 338_350);
+/// # Ok::<(), Error>(())
+/// ```
+///
+/// Nothing leaves its scope:
+///
+/// ```compile_fail
+/// let mut worker = stratapool::HostPool::new().worker("cpu");
+/// let escaped = worker.scope(|scratch| scratch.zeros::<u8>(1).unwrap());
+/// ```
+pub struct CpuWorker {
+    name: Arc<str>,
+    active: Option<Active>,
+    pool: HostPool,
+    not_sync: PhantomData<Cell<()>>,
+}
+
+/// What a worker has from its first scope on.
+struct Active {
+    arena: Arc<Arena>,
+    /// The arena's place among the pool's, unless the pool was inherited through a fork.
+    place: Option<usize>,
+    enrolment: Enrolment,
+}
+
+impl CpuWorker {
+    pub(crate) fn new(pool: HostPool, name: Arc<str>) -> Self {
+        Self { name, active: None, pool, not_sync: PhantomData }
+    }
+
+    /// The name that the worker was given.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Runs `task` with scratch that is all freed when it returns or panics.
+    #[inline]
+    pub fn scope<R>(&mut self, task: impl for<'s> FnOnce(&mut CpuScope<'s>) -> R) -> R {
+        let Self { name, active, pool, .. } = self;
+        let Active { arena, enrolment, .. } = active.get_or_insert_with(|| Active::new(pool, name));
+        let _in_use = arena.in_use.lock();
+        CpuScope { arena, pool, name, number: enrolment.number, brand: PhantomData }.run(true, task)
+    }
+}
+
+impl Active {
+    #[cold]
+    fn new(pool: &HostPool, name: &Arc<str>) -> Self {
+        let (shared, arena) = (pool.store().shared(), Arc::new(Arena::new()));
+        let place = (!shared.birth.is_inherited()).then(|| pool.arenas().add(arena.clone()));
+        Self { arena, place, enrolment: shared.roster.enrol(name, shared.birth) }
+    }
+}
+
+impl Drop for CpuWorker {
+    fn drop(&mut self) {
+        if let Some(Active { place: Some(place), .. }) = self.active
+            && !self.pool.store().shared().birth.is_inherited()
+        {
+            self.pool.arenas().remove(place);
+        }
+    }
+}
+
+impl fmt::Debug for CpuWorker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CpuWorker").field("name", &self.name).finish_non_exhaustive()
+    }
+}
+
+/// Hands out pageable scratch that lasts for `'s`, from [`CpuWorker::scope`].
+///
+/// Up to 64 blocks of 64 KiB or more each start at a different offset within a 4 KiB page, as far as
+/// their alignment allows, because loops over blocks that share one can be much slower.
+pub struct CpuScope<'s> {
+    arena: &'s Arena,
+    pool: &'s HostPool,
+    name: &'s Arc<str>,
+    number: u32,
+    brand: Brand<'s>,
+}
+
+impl<'s> CpuScope<'s> {
+    /// `len` zeroed values.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Allocator::allocate`].
+    #[inline]
+    pub fn zeros<T: Copy + Zeroable>(&self, len: usize) -> Result<&'s mut [T]> {
+        let values = self.values(len)?;
+        // SAFETY: the memory is the caller's alone until the scope ends, and zero is valid for `T`.
+        unsafe {
+            values.zero();
+            Ok(&mut *values.as_ptr())
+        }
+    }
+
+    /// A copy of `values`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Allocator::allocate`].
+    #[inline]
+    pub fn copy_of<T: Copy>(&self, values: &[T]) -> Result<&'s mut [T]> {
+        let copy = self.values(values.len())?;
+        // SAFETY: the memory is the caller's alone until the scope ends, and the lengths are equal.
+        unsafe {
+            copy.copy_from(values);
+            Ok(&mut *copy.as_ptr())
+        }
+    }
+
+    /// `len` values with whatever bytes the memory held last.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Allocator::allocate`].
+    ///
+    /// # Safety
+    ///
+    /// Each value must be written before it is read.
+    #[inline]
+    pub unsafe fn uninit<T: Copy>(&self, len: usize) -> Result<&'s mut [T]> {
+        // SAFETY: the memory is the caller's alone until the scope ends.
+        Ok(unsafe { &mut *self.values(len)?.as_ptr() })
+    }
+
+    /// Runs `task` in an inner scope, whose scratch is freed first. This scope's slices stay usable,
+    /// but it cannot allocate meanwhile.
+    ///
+    /// ```compile_fail
+    /// stratapool::HostPool::new().worker("cpu").scope(|outer| {
+    ///     outer.scope(|_inner| outer.zeros::<u8>(1).is_ok());
+    /// });
+    /// ```
+    #[inline]
+    pub fn scope<R>(&mut self, task: impl for<'t> FnOnce(&mut CpuScope<'t>) -> R) -> R {
+        CpuScope { brand: PhantomData, ..*self }.run(false, task)
+    }
+
+    #[inline]
+    fn run<R>(mut self, outermost: bool, task: impl FnOnce(&mut Self) -> R) -> R {
+        let (arena, mark, pool) = (self.arena, self.arena.mark(), self.pool);
+        let _rewind = OnExit(|| arena.rewind(mark, outermost, &pool.store().shared().totals));
+        task(&mut self)
+    }
+
+    #[inline]
+    fn values<T>(&self, len: usize) -> Result<Values<T>> {
+        let fast = self.arena.bump(len.saturating_mul(size_of::<T>()), align_of::<T>());
+        Ok(Values::new(fast.map_or_else(|| self.place_array::<T>(len), Ok)?, len))
+    }
+
+    #[cold]
+    fn place_array<T>(&self, len: usize) -> Result<usize> {
+        self.place(Request::array::<T>(len, Access::Cpu)?)
+    }
+
+    fn place(&self, request: Request) -> Result<usize> {
+        self.arena.bump_slowly(self.pool, &Request { worker: self.number, ..request })
+    }
+}
+
+impl<'s> Allocator<'s> for CpuScope<'s> {
+    #[inline]
+    fn allocate(&self, request: Request<'_>) -> Result<Block<'s>> {
+        if !matches!(request.access, Access::Cpu) {
+            return Err(Error::Unsupported("a CPU worker's scope serves only Access::Cpu"));
+        }
+        request.validate()?;
+        let Request { size: len, align, tag, .. } = request.or_tag(self.pool.default_tag());
+        let before = self.arena.used();
+        let address = match len {
+            0 => align,
+            _ => self.arena.bump(len, align).map_or_else(|| self.place(request), Ok)?,
+        };
+        let padding = self.arena.used() - before - len;
+        Ok(Block(Origin::Bumped { address, len, padding, tag, worker: self.name }))
+    }
+}
+
+impl fmt::Debug for CpuScope<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CpuScope").field("worker", self.name).finish_non_exhaustive()
+    }
+}

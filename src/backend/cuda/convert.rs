@@ -1,0 +1,67 @@
+//! Errors to and from cudarc's.
+
+use cudarc::driver::{DriverError, sys};
+
+use crate::error::Error;
+
+/// Names the call behind one of cudarc's errors.
+pub(crate) fn failed(call: &'static str) -> impl Fn(DriverError) -> Error {
+    move |error| Error::Driver { call, code: error.0 as u32 }
+}
+
+impl From<DriverError> for Error {
+    fn from(error: DriverError) -> Self {
+        failed("a cudarc call")(error)
+    }
+}
+
+/// Keeps the cause as far as a `CUresult` can say it.
+impl From<Error> for DriverError {
+    fn from(error: Error) -> Self {
+        use sys::CUresult::*;
+        // Only codes that every supported version of cudarc's enum has.
+        let known = [
+            CUDA_ERROR_INVALID_VALUE,
+            CUDA_ERROR_OUT_OF_MEMORY,
+            CUDA_ERROR_NOT_INITIALIZED,
+            CUDA_ERROR_DEINITIALIZED,
+            CUDA_ERROR_INVALID_CONTEXT,
+            CUDA_ERROR_ECC_UNCORRECTABLE,
+            CUDA_ERROR_PEER_ACCESS_UNSUPPORTED,
+            CUDA_ERROR_INVALID_HANDLE,
+            CUDA_ERROR_NOT_FOUND,
+            CUDA_ERROR_ILLEGAL_ADDRESS,
+            CUDA_ERROR_LAUNCH_TIMEOUT,
+            CUDA_ERROR_CONTEXT_IS_DESTROYED,
+            CUDA_ERROR_ASSERT,
+            CUDA_ERROR_HARDWARE_STACK_ERROR,
+            CUDA_ERROR_ILLEGAL_INSTRUCTION,
+            CUDA_ERROR_MISALIGNED_ADDRESS,
+            CUDA_ERROR_INVALID_ADDRESS_SPACE,
+            CUDA_ERROR_INVALID_PC,
+            CUDA_ERROR_LAUNCH_FAILED,
+            CUDA_ERROR_NOT_PERMITTED,
+            CUDA_ERROR_NOT_SUPPORTED,
+            CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+            CUDA_ERROR_STREAM_CAPTURE_INVALIDATED,
+            CUDA_ERROR_STREAM_CAPTURE_ISOLATION,
+            CUDA_ERROR_STREAM_CAPTURE_IMPLICIT,
+            CUDA_ERROR_CAPTURED_EVENT,
+        ];
+        Self(match error {
+            Error::OutOfMemory(_) => CUDA_ERROR_OUT_OF_MEMORY,
+            Error::LengthOverflow { .. }
+            | Error::BadAlignment(_)
+            | Error::LengthMismatch { .. }
+            | Error::Config(_) => CUDA_ERROR_INVALID_VALUE,
+            Error::Unsupported(_) => CUDA_ERROR_NOT_SUPPORTED,
+            Error::WrongContext => CUDA_ERROR_INVALID_CONTEXT,
+            Error::NoDriver(_) | Error::Forked => CUDA_ERROR_NOT_INITIALIZED,
+            Error::NoDevice { .. } => CUDA_ERROR_INVALID_DEVICE,
+            Error::Exiting => CUDA_ERROR_DEINITIALIZED,
+            Error::Driver { code, .. } => {
+                known.into_iter().find(|&known| known as u32 == code).unwrap_or(CUDA_ERROR_UNKNOWN)
+            }
+        })
+    }
+}

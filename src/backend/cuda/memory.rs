@@ -1,0 +1,189 @@
+//! A device's memory and pinned memory, from the driver.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use super::Device;
+use super::api::{Api, Grant, Location, PageProperties};
+use crate::backend::{Call, Driver, Page, Segment, Source, system};
+use crate::error::{Error, Result, code};
+use crate::sync::unmodelled::Mutex;
+
+const VIRTUAL_MEMORY_SUPPORTED: u32 = 102;
+const RDMA_WITH_VIRTUAL_MEMORY: u32 = 110;
+const HOST_NUMA_ID: u32 = 134;
+
+pub(super) struct Memory {
+    device: Arc<Device>,
+    properties: PageProperties,
+    /// Who is given access to each mapping.
+    users: Mutex<Vec<Location>>,
+}
+
+impl Memory {
+    pub(super) fn on_device(device: Arc<Device>) -> Self {
+        let id = device.events.context().cu_device();
+        let here = Location { kind: Location::DEVICE, id };
+        let rdma = device.api.attribute(RDMA_WITH_VIRTUAL_MEMORY, id) == Some(1);
+        Self::new(device, here, rdma, vec![here])
+    }
+
+    /// On the NUMA node nearest the device, and open to every device. A grant needs no context.
+    pub(super) fn on_host(device: Arc<Device>) -> Self {
+        let node = device.api.attribute(HOST_NUMA_ID, device.events.context().cu_device());
+        let here = Location { kind: Location::HOST_NUMA, id: node.unwrap_or(0).max(0) };
+        let devices = (0..device.api.device_count())
+            .map(|id| Location { kind: Location::DEVICE, id: id as i32 });
+        Self::new(device, here, false, devices.chain([here]).collect())
+    }
+
+    fn new(device: Arc<Device>, location: Location, rdma: bool, users: Vec<Location>) -> Self {
+        const PINNED: u32 = 1;
+        let properties = PageProperties {
+            kind: PINNED,
+            handle_types: 0,
+            location,
+            win32_metadata: 0,
+            compression: 0,
+            rdma_capable: rdma.into(),
+            reserved: [0; 6],
+        };
+        Self { device, properties, users: Mutex::new(users) }
+    }
+
+    fn is_host(&self) -> bool {
+        self.properties.location.kind == Location::HOST_NUMA
+    }
+
+    fn call(&self, call: Call, make: impl FnOnce(&Api) -> Result<()>) -> Result<()> {
+        let _entered = self.device.enter()?;
+        self.device.log.note(call, || make(self.device.api))
+    }
+}
+
+// SAFETY, for the calls below: the heap passes only ranges and pages that it got from this source, and
+// unmaps or frees them only once nothing can touch them.
+#[expect(clippy::undocumented_unsafe_blocks, reason = "one note serves them all")]
+impl Source for Memory {
+    fn capacity(&self) -> usize {
+        if self.is_host() { system::memory_size() } else { self.device.capacity }
+    }
+
+    fn address_budget(&self) -> usize {
+        self.capacity().saturating_mul(4).min(256 << 30)
+    }
+
+    fn check_paging(&self, page_size: usize) -> Result<()> {
+        let (api, id) = (self.device.api, self.device.events.context().cu_device());
+        let _entered = self.device.enter()?;
+        if api.attribute(VIRTUAL_MEMORY_SUPPORTED, id) != Some(1) {
+            return Err(Error::Unsupported("the device has no virtual memory management"));
+        }
+        let mut granularity = 0;
+        unsafe { api.cuMemGetAllocationGranularity(&mut granularity, &self.properties, 0) }?;
+        if !page_size.is_multiple_of(granularity) {
+            return Err(Error::Unsupported("the device maps only larger pages"));
+        }
+        let start = self.reserve_addresses(granularity, granularity)?;
+        let tried = self.create_page(granularity).and_then(|page| {
+            let mapped = self.map(start, granularity, &page);
+            let opened = mapped
+                .and_then(|()| self.open(start, granularity).and(self.unmap(start, granularity)));
+            opened.and(self.release_page(page))
+        });
+        tried.and(self.free_addresses(start, granularity))
+    }
+
+    fn reserve_addresses(&self, len: usize, align: usize) -> Result<usize> {
+        let mut start = 0;
+        self.call(Call::ReserveAddresses, |api| unsafe {
+            api.cuMemAddressReserve(&mut start, len, align, 0, 0)
+        })?;
+        Ok(start)
+    }
+
+    fn free_addresses(&self, start: usize, len: usize) -> Result<()> {
+        self.call(Call::FreeAddresses, |api| unsafe { api.cuMemAddressFree(start, len) })
+    }
+
+    fn create_page(&self, size: usize) -> Result<Page> {
+        let mut page = 0;
+        self.call(Call::CreatePage, |api| unsafe {
+            api.cuMemCreate(&mut page, size, &self.properties, 0)
+        })?;
+        Ok(Page(page))
+    }
+
+    fn release_page(&self, page: Page) -> Result<()> {
+        self.call(Call::ReleasePage, |api| unsafe { api.cuMemRelease(page.0) })
+    }
+
+    fn map(&self, address: usize, size: usize, page: &Page) -> Result<()> {
+        self.call(Call::MapPage, |api| unsafe { api.cuMemMap(address, size, 0, page.0, 0) })
+    }
+
+    fn open(&self, start: usize, len: usize) -> Result<()> {
+        const READ_WRITE: u32 = 3;
+        let users = self.users.lock();
+        let grants: Vec<Grant> =
+            users.iter().map(|&location| Grant { location, flags: READ_WRITE }).collect();
+        self.call(Call::SetAccess, |api| unsafe {
+            api.cuMemSetAccess(start, len, grants.as_ptr(), grants.len())
+        })
+    }
+
+    fn unmap(&self, address: usize, size: usize) -> Result<()> {
+        self.call(Call::UnmapPage, |api| unsafe { api.cuMemUnmap(address, size) })
+    }
+
+    fn allocate_segment(&self, len: usize, kind: Segment) -> Result<usize> {
+        const PORTABLE: u32 = 1;
+        const WRITE_COMBINED: u32 = 4;
+        let flags =
+            if kind == Segment::WriteCombined { PORTABLE | WRITE_COMBINED } else { PORTABLE };
+        let mut start = 0;
+        self.call(Call::AllocateSegment, |api| unsafe {
+            if self.is_host() {
+                api.cuMemHostAlloc(&mut start, len, flags)
+            } else {
+                api.cuMemAlloc_v2(&mut start, len)
+            }
+        })?;
+        Ok(start)
+    }
+
+    fn free_segment(&self, start: usize, _: usize, _: Segment) -> Result<()> {
+        self.call(Call::FreeSegment, |api| unsafe {
+            if self.is_host() { api.cuMemFreeHost(start) } else { api.cuMemFree_v2(start) }
+        })
+    }
+
+    fn add_peer(&self, peer: &dyn Driver, paged: bool) -> Result<()> {
+        let peer: &Device = (peer as &dyn Any).downcast_ref().ok_or(Error::WrongContext)?;
+        let (api, id) = (self.device.api, peer.events.context().cu_device());
+        let _entered = peer.enter()?;
+        if peer.context() != self.device.context() {
+            self.device.meet(peer.events.context())?;
+        }
+        if id == self.properties.location.id {
+            return Ok(());
+        }
+        if !paged {
+            return match unsafe { api.cuCtxEnablePeerAccess(self.device.context(), 0) } {
+                Err(Error::Driver { code: code::PEER_ACCESS_ALREADY_ENABLED, .. }) => Ok(()),
+                outcome => outcome,
+            };
+        }
+        // A user that cannot be granted access would make every later mapping fail.
+        let mut possible = 0;
+        unsafe { api.cuDeviceCanAccessPeer(&mut possible, id, self.properties.location.id) }?;
+        if possible == 0 {
+            return Err(Error::Unsupported("the devices cannot be peers"));
+        }
+        let (mut users, user) = (self.users.lock(), Location { kind: Location::DEVICE, id });
+        if !users.contains(&user) {
+            users.push(user);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,285 @@
+//! The simulated machine behind the traits that the pool calls.
+
+use std::any::Any;
+use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
+use std::slice;
+use std::sync::Arc;
+
+use super::machine::{Kernel, Machine, Mark, Work, context_of};
+use super::{SimMemory, SimStream};
+use crate::backend::system::System;
+use crate::backend::{
+    AnyStream, Call, CallLog, Capture, Driver, Event, Fence, Page, RawStream, Segment, Source,
+};
+use crate::error::{Error, Result};
+use crate::request::Residency;
+use crate::sync::unmodelled::Mutex;
+
+#[derive(Clone)]
+pub(super) struct Device {
+    pub machine: Arc<Machine>,
+    ordinal: usize,
+    log: Arc<CallLog>,
+}
+
+impl Device {
+    pub(super) fn first(capacity: usize) -> Self {
+        Self { machine: Arc::new(Machine::new(capacity)), ordinal: 0, log: Arc::default() }
+    }
+
+    pub(super) fn sibling(&self, ordinal: usize) -> Self {
+        Self { ordinal, ..self.clone() }
+    }
+
+    /// Counts a call, and makes it unless the hook says otherwise.
+    fn call<R>(&self, call: Call, make: impl FnOnce() -> Result<R>) -> Result<R> {
+        self.log.note(call, || {
+            self.machine.birth.check()?;
+            let hook = self.machine.hook.read().clone();
+            match hook.map_or(Ok(()), |hook| hook(call)) {
+                Ok(()) => make(),
+                Err(fault) => Err(Error::Driver { call: "a simulated call", code: fault.code() }),
+            }
+        })
+    }
+
+    fn queue(&self, stream: RawStream, kernel: Kernel) -> Result<Mark> {
+        self.machine.lock().submit(stream, Some(Work::Run(kernel)))
+    }
+
+    fn memory(&self, residency: Residency) -> Box<dyn Source> {
+        let capacity = self.machine.lock().memory.capacity();
+        let users = Mutex::new(vec![self.ordinal]);
+        Box::new(Memory { device: self.clone(), residency, capacity, host: System::new(), users })
+    }
+}
+
+impl Driver for Device {
+    fn ordinal(&self) -> usize {
+        self.ordinal
+    }
+
+    fn context(&self) -> usize {
+        context_of(&self.machine, self.ordinal)
+    }
+
+    fn log(&self) -> &CallLog {
+        &self.log
+    }
+
+    fn device_memory(self: Arc<Self>) -> Box<dyn Source> {
+        self.memory(Residency::Device { ordinal: self.ordinal })
+    }
+
+    fn pinned_memory(self: Arc<Self>) -> Box<dyn Source> {
+        self.memory(Residency::Pinned)
+    }
+
+    fn identify(&self, stream: &dyn Any) -> Result<RawStream> {
+        let stream =
+            stream.downcast_ref::<SimStream>().filter(|s| Arc::ptr_eq(&s.machine, &self.machine));
+        stream.map(SimStream::raw).ok_or(Error::WrongContext)
+    }
+
+    fn let_go(&self, _: Box<dyn AnyStream>) {}
+
+    fn capture(&self, stream: RawStream) -> Result<Capture> {
+        self.machine.lock().capture(stream)
+    }
+
+    fn event(&self, context: usize, _: bool) -> Result<Fence> {
+        let event = SimEvent { device: self.clone(), context, mark: Mutex::new(Mark::Blank) };
+        self.call(Call::CreateEvent, || Ok(Arc::new(event) as Fence))
+    }
+
+    unsafe fn zero(&self, stream: RawStream, address: usize, len: usize) -> Result<()> {
+        let kernel = move |memory: &mut SimMemory| memory.fill(address as u64, len, 0);
+        self.call(Call::Fill, || self.queue(stream, Arc::new(kernel)).map(drop))
+    }
+
+    unsafe fn copy(&self, stream: RawStream, to: usize, from: usize, len: usize) -> Result<()> {
+        self.call(Call::Copy, || {
+            let is_pageable = |address| self.machine.lock().memory.is_pageable(address);
+            if is_pageable(from) {
+                // SAFETY: the caller vouches for the range. The driver stages it in the same way.
+                let staged =
+                    unsafe { slice::from_raw_parts(with_exposed_provenance::<u8>(from), len) }
+                        .to_vec();
+                self.queue(stream, Arc::new(move |memory| memory.write(to as u64, &staged)))
+                    .map(drop)
+            } else if is_pageable(to) {
+                let mark = self.machine.lock().submit(stream, None)?;
+                self.machine.wait_for(mark)?;
+                // SAFETY: the caller vouches for the range.
+                let into =
+                    unsafe { slice::from_raw_parts_mut(with_exposed_provenance_mut(to), len) };
+                let mut state = self.machine.lock();
+                state.memory.device = stream.context >> 48;
+                state.memory.read(from as u64, into);
+                Ok(())
+            } else {
+                self.queue(stream, Arc::new(move |memory| memory.copy(to as u64, from as u64, len)))
+                    .map(drop)
+            }
+        })
+    }
+
+    fn is_pinned(&self, address: usize) -> bool {
+        !self.machine.lock().memory.is_pageable(address)
+    }
+}
+
+struct SimEvent {
+    device: Device,
+    context: usize,
+    mark: Mutex<Mark>,
+}
+
+impl Event for SimEvent {
+    fn record(&self, stream: RawStream) -> Result<()> {
+        self.device.call(Call::RecordEvent, || {
+            let mut state = self.device.machine.lock();
+            if stream.context != self.context {
+                return Err(state.memory.misuse("an event was recorded in another context".into()));
+            }
+            *self.mark.lock() = state.submit(stream, None)?;
+            Ok(())
+        })
+    }
+
+    fn has_passed(&self) -> Result<bool> {
+        self.device.call(Call::QueryEvent, || {
+            let mut state = self.device.machine.lock();
+            match *self.mark.lock() {
+                Mark::Blank => Ok(true),
+                Mark::At(position) => Ok(state.advance(position, false)),
+                Mark::Captured(capture) => {
+                    Err(state.break_capture(capture, "its event was queried"))
+                }
+            }
+        })
+    }
+
+    fn hold_back(&self, stream: RawStream) -> Result<()> {
+        let mark = *self.mark.lock();
+        self.device.call(Call::WaitOnStream, || self.device.machine.lock().hold_back(stream, mark))
+    }
+
+    fn wait(&self) -> Result<()> {
+        let mark = *self.mark.lock();
+        self.device.call(Call::WaitOnHost, || self.device.machine.wait_for(mark))
+    }
+
+    fn expedite(&self) {
+        let mark = *self.mark.lock();
+        if let Mark::At(position) = mark {
+            self.device.machine.expedite(position);
+        }
+    }
+}
+
+struct Memory {
+    device: Device,
+    residency: Residency,
+    capacity: usize,
+    /// The real memory behind pinned addresses.
+    host: System,
+    users: Mutex<Vec<usize>>,
+}
+
+impl Memory {
+    fn call<R>(&self, call: Call, make: impl FnOnce(&mut SimMemory) -> Result<R>) -> Result<R> {
+        self.device.call(call, || make(&mut self.device.machine.lock().memory))
+    }
+
+    fn is_pinned(&self) -> bool {
+        self.residency == Residency::Pinned
+    }
+
+    fn addresses(&self, memory: &mut SimMemory, len: usize, align: usize) -> Result<usize> {
+        if self.is_pinned() {
+            self.host.reserve_addresses(len, align)
+        } else {
+            Ok(memory.device_addresses(len, align))
+        }
+    }
+}
+
+impl Source for Memory {
+    fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    fn address_budget(&self) -> usize {
+        if self.is_pinned() { 8 << 30 } else { 256 << 30 }
+    }
+
+    fn check_paging(&self, page_size: usize) -> Result<()> {
+        if self.is_pinned() { self.host.check_paging(page_size) } else { Ok(()) }
+    }
+
+    fn reserve_addresses(&self, len: usize, align: usize) -> Result<usize> {
+        self.call(Call::ReserveAddresses, |memory| self.addresses(memory, len, align))
+    }
+
+    fn free_addresses(&self, start: usize, len: usize) -> Result<()> {
+        self.call(Call::FreeAddresses, |_| self.host.free_addresses(start, len))
+    }
+
+    fn create_page(&self, size: usize) -> Result<Page> {
+        self.call(Call::CreatePage, |memory| memory.create(self.residency, size))
+            .map(|frame| Page(frame as u64))
+    }
+
+    fn release_page(&self, page: Page) -> Result<()> {
+        self.call(Call::ReleasePage, |memory| {
+            memory.release(page.0 as usize);
+            Ok(())
+        })
+    }
+
+    fn map(&self, address: usize, _: usize, page: &Page) -> Result<()> {
+        self.call(Call::MapPage, |memory| memory.map(address, page.0 as usize, false))
+    }
+
+    fn open(&self, start: usize, len: usize) -> Result<()> {
+        self.call(Call::SetAccess, |memory| {
+            memory.open(start, len, &self.users.lock());
+            Ok(())
+        })
+    }
+
+    fn unmap(&self, address: usize, size: usize) -> Result<()> {
+        self.call(Call::UnmapPage, |memory| memory.unmap(address))?;
+        if self.is_pinned() { self.host.unmap(address, size) } else { Ok(()) }
+    }
+
+    fn allocate_segment(&self, len: usize, _: Segment) -> Result<usize> {
+        self.call(Call::AllocateSegment, |memory| {
+            let frame = memory.create(self.residency, len)?;
+            let start = self.addresses(memory, len, 256);
+            let mapped = start.and_then(|start| memory.map(start, frame, true).map(|()| start));
+            memory.release(frame);
+            mapped
+        })
+    }
+
+    fn free_segment(&self, start: usize, len: usize, _: Segment) -> Result<()> {
+        self.call(Call::FreeSegment, |memory| memory.unmap(start))?;
+        self.host.free_addresses(start, len)
+    }
+
+    fn add_peer(&self, peer: &dyn Driver, paged: bool) -> Result<()> {
+        let machine = &self.device.machine;
+        let peer = (peer as &dyn Any)
+            .downcast_ref::<Device>()
+            .filter(|peer| Arc::ptr_eq(&peer.machine, machine));
+        let peer = peer.ok_or(Error::WrongContext)?.ordinal;
+        if paged {
+            self.users.lock().push(peer);
+        } else {
+            machine.lock().memory.segment_peers.insert((self.device.ordinal, peer));
+        }
+        Ok(())
+    }
+}

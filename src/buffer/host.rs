@@ -1,0 +1,80 @@
+//! A buffer of pageable memory.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+
+use super::Values;
+use crate::allocator::Held;
+use crate::request::Residency;
+use crate::stats::Allocation;
+
+/// Values in pageable memory, from a [`HostPool`](crate::HostPool). It derefs to `[T]`.
+pub struct HostBuffer<T> {
+    block: Held<'static>,
+    len: usize,
+    values: PhantomData<T>,
+}
+
+impl<T> HostBuffer<T> {
+    #[inline]
+    pub(crate) fn new(block: Held<'static>, len: usize) -> Self {
+        Self { block, len, values: PhantomData }
+    }
+
+    #[inline]
+    pub(crate) fn values(&self) -> Values<T> {
+        Values::new(self.block.address(), self.len)
+    }
+
+    /// The first address.
+    pub fn address(&self) -> u64 {
+        self.block.address() as u64
+    }
+
+    /// Always [`Residency::Pageable`].
+    pub fn residency(&self) -> Residency {
+        self.block.residency()
+    }
+
+    /// The buffer's owner, tag and sizes.
+    pub fn allocation(&self) -> Allocation {
+        self.block.describe()
+    }
+}
+
+impl<T> Deref for HostBuffer<T> {
+    type Target = [T];
+
+    #[inline]
+    fn deref(&self) -> &[T] {
+        // SAFETY: the buffer owns the values, and its constructor saw to their validity.
+        unsafe { &*self.values().as_ptr() }
+    }
+}
+
+impl<T> DerefMut for HostBuffer<T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [T] {
+        // SAFETY: as above, and the buffer is borrowed exclusively.
+        unsafe { &mut *self.values().as_ptr() }
+    }
+}
+
+impl<T> AsRef<[T]> for HostBuffer<T> {
+    fn as_ref(&self) -> &[T] {
+        self
+    }
+}
+
+impl<T> AsMut<[T]> for HostBuffer<T> {
+    fn as_mut(&mut self) -> &mut [T] {
+        self
+    }
+}
+
+impl<T> fmt::Debug for HostBuffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("HostBuffer").field("len", &self.len).finish_non_exhaustive()
+    }
+}

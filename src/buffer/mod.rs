@@ -1,0 +1,55 @@
+//! Typed buffers over blocks.
+
+mod device;
+mod host;
+mod pinned;
+mod transfer;
+mod view;
+
+use std::marker::PhantomData;
+
+pub use device::{DeviceArray, DeviceBuffer};
+pub use host::HostBuffer;
+pub use pinned::{PinnedArray, PinnedBuffer, PinnedRead, PinnedWrite};
+pub(crate) use view::Span;
+pub use view::{DeviceView, OnStream};
+
+/// A run of values in host memory that may not be initialised yet.
+pub(crate) struct Values<T> {
+    address: usize,
+    len: usize,
+    values: PhantomData<T>,
+}
+
+impl<T> Values<T> {
+    #[inline]
+    pub(crate) fn new(address: usize, len: usize) -> Self {
+        Self { address, len, values: PhantomData }
+    }
+
+    #[inline]
+    pub(crate) fn as_ptr(&self) -> *mut [T] {
+        std::ptr::slice_from_raw_parts_mut(
+            std::ptr::with_exposed_provenance_mut(self.address),
+            self.len,
+        )
+    }
+
+    /// # Safety
+    ///
+    /// Nobody else uses the memory.
+    #[inline]
+    pub(crate) unsafe fn zero(&self) {
+        // SAFETY: the memory holds `len` values, and the caller has it alone.
+        unsafe { self.as_ptr().cast::<T>().write_bytes(0, self.len) }
+    }
+
+    /// # Safety
+    ///
+    /// Nobody else uses the memory, and `values` has the same length.
+    #[inline]
+    pub(crate) unsafe fn copy_from(&self, values: &[T]) {
+        // SAFETY: the caller's promises rule out an overlap and an overrun.
+        unsafe { self.as_ptr().cast::<T>().copy_from_nonoverlapping(values.as_ptr(), self.len) }
+    }
+}

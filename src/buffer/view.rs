@@ -1,0 +1,223 @@
+//! Reading device memory: the part that buffers, scratch and their sub-views share.
+
+use std::any::Any;
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Bound, RangeBounds};
+use std::sync::Arc;
+
+use once_cell::race::OnceBox;
+
+use crate::allocator::{Held, record_stream};
+use crate::backend::Backend;
+use crate::backend::cuda::Cuda;
+use crate::error::Result;
+use crate::order::{Intent, Proof, Timeline, Use};
+use crate::request::Residency;
+use crate::stats::Allocation;
+use crate::sync::unmodelled::Mutex;
+
+/// Some of a device block's bytes.
+pub(crate) struct Span<'a> {
+    pub block: Held<'a>,
+    pub address: u64,
+    /// What a launch needs to stay in place for as long as it borrows the span.
+    pub anchors: OnceBox<Mutex<Vec<Box<dyn Any + Send + Sync>>>>,
+}
+
+impl<'a> Span<'a> {
+    #[inline]
+    pub(crate) fn whole(block: Held<'a>) -> Self {
+        Self { address: block.address() as u64, block, anchors: OnceBox::new() }
+    }
+
+    pub(crate) fn home(&self) -> &Timeline {
+        self.block.home().expect("device memory has a home stream")
+    }
+
+    pub(crate) fn stream<S: 'static>(&self) -> &Arc<S> {
+        self.home().stream.downcast().expect("a pool takes only its backend's streams")
+    }
+
+    /// Starts a write through `&mut`, which also ends any launch's borrow.
+    pub(crate) fn write_intent(&mut self) -> Intent {
+        self.anchors = OnceBox::new();
+        self.block.write_intent()
+    }
+}
+
+/// Values in device memory, to read. A [`DeviceArray`](super::DeviceArray) derefs to one, and
+/// [`slice`](Self::slice) makes one of a part.
+///
+/// The pool orders work by whole blocks, so work on one part waits for writes to any other.
+pub struct DeviceView<'a, T, B = Cuda> {
+    pub(crate) span: Span<'a>,
+    pub(super) len: usize,
+    kind: PhantomData<fn() -> (T, B)>,
+}
+
+impl<'a, T, B: Backend> DeviceView<'a, T, B> {
+    #[inline]
+    pub(super) fn new(span: Span<'a>, len: usize) -> Self {
+        Self { span, len, kind: PhantomData }
+    }
+
+    /// The number of values.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The size of the values.
+    pub fn num_bytes(&self) -> usize {
+        self.len * size_of::<T>()
+    }
+
+    /// The first address. Work on the home stream may use it freely, outside a capture. For any
+    /// other, see [`on`](Self::on) and [`record_stream`](Self::record_stream).
+    #[inline]
+    pub fn address(&self) -> u64 {
+        self.span.address
+    }
+
+    /// Which device the values are on.
+    pub fn residency(&self) -> Residency {
+        self.span.block.residency()
+    }
+
+    /// The owner, tag and sizes of the whole block.
+    pub fn allocation(&self) -> Allocation {
+        self.span.block.describe()
+    }
+
+    /// The home stream: the one that the block was allocated on.
+    pub fn stream(&self) -> &Arc<B::Stream> {
+        self.span.stream()
+    }
+
+    /// A view of all the values.
+    pub fn as_view(&self) -> DeviceView<'_, T, B> {
+        self.slice(..)
+    }
+
+    /// A view of some of the values.
+    ///
+    /// # Panics
+    ///
+    /// If the range is out of bounds.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> DeviceView<'_, T, B> {
+        self.try_slice(range).expect("the range is out of bounds")
+    }
+
+    /// A view of some of the values, unless the range is out of bounds.
+    pub fn try_slice(&self, range: impl RangeBounds<usize>) -> Option<DeviceView<'_, T, B>> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(start) => start.checked_add(1)?,
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(end) => end.checked_add(1)?,
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => self.len,
+        };
+        (start <= end && end <= self.len).then(|| self.part(start * size_of::<T>(), end - start))
+    }
+
+    /// Views of the values before `mid`, and of the rest.
+    ///
+    /// # Panics
+    ///
+    /// If `mid` is beyond the end.
+    pub fn split_at(&self, mid: usize) -> (DeviceView<'_, T, B>, DeviceView<'_, T, B>) {
+        (self.slice(..mid), self.slice(mid..))
+    }
+
+    /// The first bytes as `len` values of another type, if there are enough and they are aligned.
+    ///
+    /// # Safety
+    ///
+    /// The bytes are valid values of `S`.
+    pub unsafe fn transmute<S>(&self, len: usize) -> Option<DeviceView<'_, S, B>> {
+        let fits = len.checked_mul(size_of::<S>())? <= self.num_bytes();
+        (fits && self.address().is_multiple_of(align_of::<S>() as u64)).then(|| self.part(0, len))
+    }
+
+    fn part<S>(&self, offset: usize, len: usize) -> DeviceView<'_, S, B> {
+        let block = Held::Lent(&self.span.block);
+        DeviceView::new(
+            Span { address: self.span.address + offset as u64, ..Span::whole(block) },
+            len,
+        )
+    }
+
+    /// The values as an argument of work on `stream` that may read and write them. The work then runs
+    /// after every earlier use, and before every later one, whether or not cudarc tracks events.
+    ///
+    /// On the home stream this records no event, which makes it the fastest way to launch. On
+    /// another, the pool holds the stream, so a borrowed one must stay alive as long as the block.
+    pub fn on<'s>(&'s self, stream: &'s Arc<B::Stream>) -> OnStream<'s, B> {
+        OnStream { span: &self.span, stream, intent: Intent::Write }
+    }
+
+    /// Like [`on`](Self::on), for work that only reads. Readers on several streams run side by side.
+    pub fn read_on<'s>(&'s self, stream: &'s Arc<B::Stream>) -> OnStream<'s, B> {
+        OnStream { span: &self.span, stream, intent: Intent::Read }
+    }
+
+    /// Tells the pool that work on `stream` uses the block's address: see
+    /// [`Block::record_stream`](crate::Block::record_stream).
+    ///
+    /// # Errors
+    ///
+    /// As for that method.
+    pub fn record_stream(&self, stream: &Arc<B::Stream>) -> Result<()> {
+        record_stream(&self.span.block, stream)
+    }
+}
+
+impl<T, B> fmt::Debug for DeviceView<'_, T, B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DeviceView")
+            .field("address", &format_args!("{:#x}", self.span.address))
+            .field("len", &self.len)
+            .finish()
+    }
+}
+
+/// Device memory and the stream that is about to use it, from [`DeviceView::on`]. Pass it to a
+/// launch's `.arg()`, or take its [`address`](Self::address).
+#[must_use = "nothing is ordered until this is passed to `.arg()`, or its address is taken"]
+pub struct OnStream<'a, B: Backend = Cuda> {
+    pub(crate) span: &'a Span<'a>,
+    pub(crate) stream: &'a Arc<B::Stream>,
+    pub(crate) intent: Intent,
+}
+
+impl<B: Backend> OnStream<'_, B> {
+    /// Orders the stream after the earlier uses, and gives the address for the work. Queue that before
+    /// the buffer's next use.
+    ///
+    /// # Errors
+    ///
+    /// If the stream is another backend's, or the driver fails.
+    pub fn address(self) -> Result<u64> {
+        let stream = self.span.home().stream.driver.identify(&**self.stream)?;
+        self.span.block.begin(Use {
+            stream,
+            intent: self.intent,
+            proof: Proof::Lazy(self.stream),
+        })?;
+        Ok(self.span.address)
+    }
+}
+
+impl<B: Backend> fmt::Debug for OnStream<'_, B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("OnStream").finish_non_exhaustive()
+    }
+}

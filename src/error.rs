@@ -1,0 +1,160 @@
+//! The crate's one error type.
+
+use std::fmt;
+
+use bytesize::ByteSize;
+
+use crate::request::{MAX_ALIGN, Residency};
+use crate::stats::Usage;
+
+/// The result of this crate's fallible calls.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong. The pool stays usable after any of these, as far as its context does.
+///
+/// It converts into cudarc's `DriverError`, so `?` works in functions that return that.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The request does not fit under the limit or in the machine.
+    #[error(transparent)]
+    OutOfMemory(Box<OutOfMemory>),
+    /// The request's size in bytes exceeds `isize::MAX`.
+    #[error("length overflow: {len} elements of {element_size} B do not fit in an address space")]
+    #[non_exhaustive]
+    LengthOverflow {
+        /// The number of elements asked for.
+        len: usize,
+        /// The size of each.
+        element_size: usize,
+    },
+    /// The alignment is not a power of two, or is above 2 MiB.
+    #[error("bad alignment {0}: it must be a power of two, at most {MAX_ALIGN}")]
+    BadAlignment(usize),
+    /// The two sides of a copy differ in length.
+    #[error("length mismatch: the source has {from} elements and the destination {to}")]
+    #[non_exhaustive]
+    LengthMismatch {
+        /// The source's length.
+        from: usize,
+        /// The destination's length.
+        to: usize,
+    },
+    /// This allocator or backend cannot do what was asked.
+    #[error("unsupported: {0}")]
+    Unsupported(&'static str),
+    /// The stream belongs to another context or backend than the pool.
+    #[error("the stream belongs to another context than the pool")]
+    WrongContext,
+    /// The CUDA driver is not installed, or cannot start.
+    #[error("no CUDA driver: {0}")]
+    NoDriver(Box<str>),
+    /// The driver has no device of this ordinal.
+    #[error("no CUDA device {ordinal}: the driver sees {count}")]
+    #[non_exhaustive]
+    NoDevice {
+        /// The device asked for.
+        ordinal: usize,
+        /// How many there are.
+        count: usize,
+    },
+    /// A call into the driver failed.
+    #[error("{call} failed: {} (CUDA error {code})", code::meaning(*code))]
+    #[non_exhaustive]
+    Driver {
+        /// The call's name.
+        call: &'static str,
+        /// The driver's `CUresult`.
+        code: u32,
+    },
+    /// A size or a setting cannot be used. The text names it and says why.
+    #[error("{0}")]
+    Config(Box<str>),
+    /// The pool was inherited through `fork`.
+    #[error("this process is a fork of the one that made the pool, and cannot use it or CUDA")]
+    Forked,
+    /// The process has begun to exit, so the driver may be gone.
+    #[error("the process is exiting, so the driver can no longer be called")]
+    Exiting,
+}
+
+impl Error {
+    /// Whether the driver refused memory that it might grant once some is returned.
+    pub(crate) fn is_refusal(&self) -> bool {
+        matches!(self, Self::Driver { code: code::OUT_OF_MEMORY, .. })
+    }
+}
+
+/// The figures behind [`Error::OutOfMemory`].
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub struct OutOfMemory {
+    /// The kind of memory that ran out.
+    pub residency: Residency,
+    /// The size of the request that failed.
+    pub requested_bytes: usize,
+    /// What the pool held of that kind at the time, and its limit.
+    pub usage: Usage,
+    /// Whether it was the pool's limit that stood in the way, and not the machine's memory.
+    pub at_limit: bool,
+}
+
+impl fmt::Display for OutOfMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let size = |bytes: usize| match bytes {
+            0..1024 => format!("{bytes} B"),
+            _ => format!("{} ({bytes} B)", ByteSize(bytes as u64)),
+        };
+        write!(
+            f,
+            "out of memory on {}, {}: requested {}, live {}, pending {}, cached {}, limit {}",
+            self.residency,
+            if self.at_limit { "at the pool's limit" } else { "the machine has no more" },
+            size(self.requested_bytes),
+            size(self.usage.live_bytes),
+            size(self.usage.pending_bytes),
+            size(self.usage.cached_bytes),
+            self.usage.limit_bytes.map_or_else(|| "none".into(), size),
+        )
+    }
+}
+
+/// The `CUresult`s that the crate acts on. cudarc's enum lacks some in older versions, and cannot be
+/// formatted without a driver.
+pub(crate) mod code {
+    pub const INVALID_VALUE: u32 = 1;
+    pub const OUT_OF_MEMORY: u32 = 2;
+    pub const NO_DEVICE: u32 = 100;
+    pub const INVALID_HANDLE: u32 = 400;
+    pub const NOT_FOUND: u32 = 500;
+    pub const NOT_READY: u32 = 600;
+    pub const ILLEGAL_ADDRESS: u32 = 700;
+    pub const PEER_ACCESS_ALREADY_ENABLED: u32 = 704;
+    pub const CAPTURE_UNSUPPORTED: u32 = 900;
+    pub const CAPTURE_INVALIDATED: u32 = 901;
+    pub const CAPTURE_IMPLICIT: u32 = 906;
+    pub const TIMEOUT: u32 = 909;
+
+    pub(super) fn meaning(code: u32) -> &'static str {
+        match code {
+            INVALID_VALUE => "invalid value",
+            OUT_OF_MEMORY => "out of memory",
+            3 => "the driver is not initialised",
+            4 => "the driver is shutting down",
+            34 => "the driver library is a stub",
+            NO_DEVICE => "no device",
+            201 | 709 => "invalid context",
+            217 => "the devices cannot be peers",
+            INVALID_HANDLE => "invalid handle",
+            NOT_FOUND => "this driver lacks the call",
+            ILLEGAL_ADDRESS => "a kernel used an illegal address, and the context is lost",
+            710 | 714..=719 => "a kernel failed, and the context is lost",
+            801 => "not supported",
+            803 | 804 => "the driver's library and kernel module do not match",
+            CAPTURE_INVALIDATED => "the stream's capture was invalidated",
+            CAPTURE_UNSUPPORTED | 902..=908 => "not allowed during stream capture",
+            TIMEOUT => "timed out",
+            _ => "see CUresult in cuda.h",
+        }
+    }
+}

@@ -1,0 +1,336 @@
+//! The slow half of the heap: getting, moving and returning memory.
+
+use std::collections::BTreeMap;
+
+use slab::Slab;
+
+use super::plan::{self, Plan};
+use super::region::{Zone, is_fixed, region_id, region_index};
+use super::{Heap, HeapMode};
+use crate::backend::{Driver, Fence, Page};
+use crate::error::{Error, Result};
+use crate::range::{Extent, GRAIN, Ranges};
+use crate::sync::{MutexGuard, Ordering};
+
+/// Each page of a paged region is a hole, mapped or retiring, and
+/// `reserved = (mapped + spare) * page + fixed regions + stuck`.
+#[derive(Default)]
+pub(super) struct State {
+    /// Whether the heap is paged, or why not. Settled at the first growth.
+    paging: Option<Result<()>>,
+    regions: Slab<Extent>,
+    holes: Ranges<()>,
+    mapped: BTreeMap<usize, Page>,
+    /// Pages made for the request in hand, and not mapped yet.
+    spare: Vec<Page>,
+    /// The old addresses of moved pages. They stay mapped until the work queued on them has run.
+    retiring: Vec<(Vec<Extent>, Vec<Fence>)>,
+}
+
+/// The right to call the heap's source, which one thread has at a time.
+pub(crate) struct Backing<'a> {
+    pub(super) heap: &'a Heap,
+    pub(super) state: MutexGuard<'a, State>,
+    /// The driver has refused memory to the request in hand.
+    pub exhausted: bool,
+}
+
+impl Backing<'_> {
+    /// `Ok` if the heap maps pages, or else the reason why it uses segments.
+    pub(crate) fn paging(&mut self) -> Result<()> {
+        if let Some(settled) = &self.state.paging {
+            return settled.clone();
+        }
+        let heap = self.heap;
+        let paging = match heap.mode {
+            HeapMode::Segments => Err(Error::Unsupported("segments were asked for")),
+            HeapMode::Auto if heap.ceiling() < heap.page => {
+                Err(Error::Unsupported("the limit is less than one page"))
+            }
+            HeapMode::Auto => heap.source.check_paging(heap.page),
+            HeapMode::Pages => Ok(()),
+        };
+        // A trial that found the memory full has said nothing about paging.
+        if paging.as_ref().is_err_and(Error::is_refusal) {
+            self.state.paging = Some(Ok(()));
+            return Ok(());
+        }
+        if let Err(reason) = &paging {
+            tracing::debug!(%reason, "the heap uses fixed segments");
+        }
+        self.state.paging.insert(paging).clone()
+    }
+
+    pub(crate) fn is_paged(&mut self, zone: Zone) -> bool {
+        zone != Zone::Combined && self.paging().is_ok()
+    }
+
+    pub(crate) fn has_segments(&self) -> bool {
+        self.state.regions.iter().any(|(_, &region)| is_fixed(region))
+    }
+
+    /// How many more bytes can be had without taking them from elsewhere in the heap.
+    fn room(&self) -> usize {
+        let unreserved = self.heap.ceiling().saturating_sub(self.heap.reserved());
+        self.state.spare.len() * self.heap.page + if self.exhausted { 0 } else { unreserved }
+    }
+
+    /// Makes sure that some hole can take a block of `len` bytes.
+    pub(crate) fn ensure_addresses(&mut self, len: usize, zone: Zone) -> Result<()> {
+        self.sweep();
+        let (page, source) = (self.heap.page, &self.heap.source);
+        let needed = len.next_multiple_of(page);
+        let serves = |(hole, _): (Extent, u64)| hole.len >= needed && Zone::of(hole) == zone;
+        if !self.is_paged(zone) || self.state.holes.free_ranges(needed).any(serves) {
+            return Ok(());
+        }
+        let so_far: usize = self.state.regions.iter().map(|(_, region)| region.len).sum();
+        let generous = source.address_budget().max(so_far).max(needed.saturating_mul(2));
+        let mut len = generous.next_multiple_of(page);
+        let start = loop {
+            match source.reserve_addresses(len, page) {
+                Ok(start) => break start,
+                Err(error) if len == needed || !error.is_refusal() => return Err(error),
+                Err(_) => len = (len / 8).next_multiple_of(page).max(needed),
+            }
+        };
+        let region = self.add_region(start, len, zone, false);
+        self.state.holes.insert(region, 0);
+        Ok(())
+    }
+
+    /// Finds a place among `idle` memory and the holes, moving `movable` pages if there is no room
+    /// for new ones. It makes no driver call.
+    pub(crate) fn plan(
+        &self,
+        idle: &[Extent],
+        movable: Vec<Extent>,
+        wanted: (usize, usize, Zone),
+    ) -> Option<Plan> {
+        let page = self.heap.page;
+        let holes = self.state.holes.free_ranges(0).map(|(hole, _)| hole);
+        let mut plan = plan::place(idle, holes, wanted, page)?;
+        let missing: usize = plan.missing.iter().map(|run| run.len).sum();
+        let short = missing.saturating_sub(self.room() / page * page);
+        if short > 0 {
+            plan.donors = plan::donors(movable, plan.block, short, page)?;
+        }
+        Some(plan)
+    }
+
+    /// Backs the plan's block, or changes no mapping. Work on the donors ends with `fences`.
+    /// Returns false if the driver ran out of memory.
+    pub(crate) fn carry_out(&mut self, plan: &Plan, fences: Vec<Fence>) -> Result<bool> {
+        let page = self.heap.page;
+        let pages_of = |runs: &[Extent]| -> Vec<usize> {
+            runs.iter().flat_map(|run| (run.start..run.end()).step_by(page)).collect()
+        };
+        let (targets, donors) = (pages_of(&plan.missing), pages_of(&plan.donors));
+        let new_pages = targets.len() - donors.len();
+        while self.state.spare.len() < new_pages {
+            match self.heap.source.create_page(page) {
+                Ok(created) => self.state.spare.push(created),
+                Err(error) => return self.refused(error).map(|()| false),
+            }
+            self.add_reserved(page);
+        }
+
+        let State { spare, mapped, .. } = &*self.state;
+        let pages = donors.iter().map(|donor| &mapped[donor]).chain(spare.iter().rev());
+        let source = &self.heap.source;
+        let mut done = 0;
+        let outcome = (targets.iter().zip(pages))
+            .try_for_each(|(&target, handle)| source.map(target, page, handle).map(|()| done += 1))
+            .and_then(|()| plan.missing.iter().try_for_each(|run| source.open(run.start, run.len)));
+        self.fill_holes(&plan.missing);
+        if let Err(error) = outcome {
+            let first_unmapped = targets.get(done).copied().unwrap_or(usize::MAX);
+            for run in &plan.missing {
+                let border = first_unmapped.clamp(run.start, run.end());
+                run.with_bounds(run.start, border).into_iter().for_each(|part| self.vacate(part));
+                if let Some(untouched) = run.with_bounds(border, run.end()) {
+                    self.state.holes.insert(untouched, 0);
+                }
+            }
+            return self.refused(error).map(|()| false);
+        }
+
+        let State { spare, mapped, retiring, .. } = &mut *self.state;
+        for (index, target) in targets.into_iter().enumerate() {
+            let handle = donors.get(index).map_or_else(|| spare.pop(), |old| mapped.remove(old));
+            mapped.insert(target, handle.expect("a page for each target"));
+        }
+        if !donors.is_empty() {
+            retiring.push((plan.donors.clone(), fences));
+            self.heap.page_moves.fetch_add(donors.len() as u64, Ordering::Relaxed);
+            self.sweep();
+        }
+        if let Some(last) = plan.missing.last()
+            && let Some(rest) = last.with_bounds(plan.block.end(), last.end())
+        {
+            self.heap.stock.lock().put(rest);
+        }
+        tracing::debug!(new_pages, moved_pages = donors.len(), "the heap mapped pages");
+        Ok(true)
+    }
+
+    /// A block in a new segment, if there is room for one. The rest of the segment goes into stock.
+    pub(crate) fn add_segment(
+        &mut self,
+        (len, align, zone): (usize, usize, Zone),
+    ) -> Result<Option<Extent>> {
+        self.release_spares();
+        let needed = len + align.saturating_sub(GRAIN);
+        let size = needed.next_multiple_of(self.heap.page).min(self.room() / GRAIN * GRAIN);
+        if size < needed {
+            return Ok(None);
+        }
+        let start = match self.heap.source.allocate_segment(size, zone.segment()) {
+            Ok(start) => start,
+            Err(error) => return self.refused(error).map(|()| None),
+        };
+        self.add_reserved(size);
+        let segment = self.add_region(start, size, zone, true);
+        let block = Extent { start: start.next_multiple_of(align), len, ..segment };
+        let mut stock = self.heap.stock.lock();
+        plan::subtract(segment, &[block]).into_iter().for_each(|rest| stock.put(rest));
+        Ok(Some(block))
+    }
+
+    /// Returns to the driver every whole page and segment in stock. It goes on after a failure, and
+    /// reports the first.
+    pub(crate) fn release_idle(&mut self) -> Result<()> {
+        self.sweep();
+        let page = self.heap.page;
+        let mut stock = self.heap.stock.lock();
+        let mut going = Vec::new();
+        for idle in stock.drain(None) {
+            let whole = if is_fixed(idle) {
+                (idle == self.state.regions[region_index(idle)]).then_some(idle)
+            } else {
+                idle.whole_pages(page)
+            };
+            plan::subtract(idle, whole.as_slice()).into_iter().for_each(|rest| stock.put(rest));
+            going.extend(whole);
+        }
+        drop(stock);
+        let outcomes = going.into_iter().map(|extent| self.release(extent));
+        outcomes.fold(Ok(()), Result::and)
+    }
+
+    fn release(&mut self, extent: Extent) -> Result<()> {
+        let (page, source) = (self.heap.page, &self.heap.source);
+        // What the driver would not unmap or free is still good memory, and goes back into stock.
+        let restock = |extent: Extent| self.heap.stock.lock().put(extent);
+        if is_fixed(extent) {
+            let kind = Zone::of(extent).segment();
+            source.free_segment(extent.start, extent.len, kind).inspect_err(|_| restock(extent))?;
+            self.state.regions.remove(region_index(extent));
+            self.heap.reserved.fetch_sub(extent.len, Ordering::Relaxed);
+            self.exhausted = false;
+            return Ok(());
+        }
+        let mut outcome = Ok(());
+        for start in (extent.start..extent.end()).step_by(page) {
+            if let Err(error) = source.unmap(start, page) {
+                self.heap.stock.lock().put(Extent { start, len: extent.end() - start, ..extent });
+                return Err(error);
+            }
+            self.state.holes.insert(Extent { start, len: page, ..extent }, 0);
+            let handle = self.state.mapped.remove(&start).expect("memory in stock is mapped");
+            outcome = outcome.and(self.release_page(handle));
+        }
+        outcome
+    }
+
+    fn release_page(&mut self, handle: Page) -> Result<()> {
+        let outcome = self.heap.source.release_page(handle);
+        match outcome {
+            Ok(()) => self.heap.reserved.fetch_sub(self.heap.page, Ordering::Relaxed),
+            Err(_) => self.heap.stuck.fetch_add(self.heap.page, Ordering::Relaxed),
+        };
+        self.exhausted = false;
+        outcome
+    }
+
+    fn release_spares(&mut self) {
+        while let Some(handle) = self.state.spare.pop() {
+            if let Err(error) = self.release_page(handle) {
+                tracing::warn!(%error, "the driver would not take a page back");
+            }
+        }
+    }
+
+    /// Lets another device use the heap's memory, now and later.
+    pub(crate) fn add_peer(&mut self, peer: &dyn Driver) -> Result<()> {
+        let (page, source) = (self.heap.page, &self.heap.source);
+        source.add_peer(peer, self.paging().is_ok())?;
+        self.state.mapped.keys().try_for_each(|&start| source.open(start, page))
+    }
+
+    /// Gives the address space back, if nothing is mapped in it.
+    pub(crate) fn close(&mut self) {
+        self.sweep();
+        if !(self.state.mapped.is_empty() && self.state.retiring.is_empty()) {
+            return;
+        }
+        for (hole, _) in self.state.holes.drain(0, |_| true) {
+            if hole == self.state.regions[region_index(hole)] {
+                _ = self.heap.source.free_addresses(hole.start, hole.len);
+            }
+        }
+    }
+
+    /// Unmaps the old addresses of moved pages, where no work needs them any more.
+    fn sweep(&mut self) {
+        for (runs, mut fences) in std::mem::take(&mut self.state.retiring) {
+            fences.retain(|fence| fence.has_passed() != Ok(true));
+            if fences.is_empty() {
+                runs.into_iter().for_each(|run| self.vacate(run));
+            } else {
+                self.state.retiring.push((runs, fences));
+            }
+        }
+    }
+
+    /// Unmaps addresses whose pages are accounted for elsewhere. One that fails is never used again.
+    fn vacate(&mut self, run: Extent) {
+        let page = self.heap.page;
+        for start in (run.start..run.end()).step_by(page) {
+            match self.heap.source.unmap(start, page) {
+                Ok(()) => self.state.holes.insert(Extent { start, len: page, ..run }, 0),
+                Err(error) => tracing::warn!(%error, "the driver would not unmap a page"),
+            }
+        }
+    }
+
+    fn fill_holes(&mut self, filled: &[Extent]) {
+        let holes = &mut self.state.holes;
+        for (hole, _) in holes.drain(0, |_| true) {
+            plan::subtract(hole, filled).into_iter().for_each(|rest| holes.insert(rest, 0));
+        }
+    }
+
+    fn add_region(&mut self, start: usize, len: usize, zone: Zone, fixed: bool) -> Extent {
+        let entry = self.state.regions.vacant_entry();
+        let region = region_id(entry.key(), zone, fixed);
+        *entry.insert(Extent { start, len, region })
+    }
+
+    fn add_reserved(&self, bytes: usize) {
+        let reserved = self.heap.reserved.fetch_add(bytes, Ordering::Relaxed) + bytes;
+        self.heap.peak_reserved.fetch_max(reserved, Ordering::Relaxed);
+    }
+
+    /// Running out of memory is pressure, and anything else an error.
+    fn refused(&mut self, error: Error) -> Result<()> {
+        self.exhausted |= error.is_refusal();
+        if error.is_refusal() { Ok(()) } else { Err(error) }
+    }
+}
+
+impl Drop for Backing<'_> {
+    fn drop(&mut self) {
+        self.release_spares();
+    }
+}

@@ -1,0 +1,190 @@
+//! One pool for each context, and the calls that stand in for cudarc's allocating ones.
+
+use std::sync::Arc;
+
+use cudarc::driver::{CudaContext, CudaStream, DevicePtr, DeviceRepr, HostSlice, ValidAsZeroBits};
+
+use crate::backend::cuda::Cuda;
+use crate::backend::sealed::Stream;
+use crate::buffer::{DeviceBuffer, PinnedBuffer};
+use crate::error::{Error, Result};
+use crate::pool::{Builder, Pool};
+use crate::sync::unmodelled::OnceLock;
+
+/// A list that only grows, so that a look-up takes no lock.
+type Link = OnceLock<Box<Global>>;
+
+/// It is never dropped, and holds its context, so the context's address stays its own.
+struct Global {
+    context: usize,
+    pool: Pool,
+    next: Link,
+}
+
+static GLOBALS: Link = Link::new();
+
+/// The context's pool, or else the link at the list's end.
+#[inline]
+fn find(context: &CudaContext) -> Result<&'static Pool, &'static Link> {
+    let mut link = &GLOBALS;
+    while let Some(global) = link.get() {
+        if global.context == context.cu_ctx() as usize {
+            return Ok(&global.pool);
+        }
+        link = &global.next;
+    }
+    Err(link)
+}
+
+/// The context's pool, and whether it is the one that `builder` describes.
+#[cold]
+fn install(builder: Builder, context: &Arc<CudaContext>) -> Result<(&'static Pool, bool)> {
+    let pool = builder.for_global().build(Cuda::new(context)?)?;
+    let mut new =
+        Some(Box::new(Global { context: context.cu_ctx() as usize, pool, next: Link::new() }));
+    loop {
+        match find(context) {
+            Ok(pool) => return Ok((pool, new.is_none())),
+            Err(end) => new = new.and_then(|global| end.set(global).err()),
+        }
+    }
+}
+
+#[inline]
+fn pool_of(context: &Arc<CudaContext>) -> Result<&'static Pool> {
+    find(context).or_else(|_| Ok(install(Pool::builder(), context)?.0))
+}
+
+/// The global pool of a context, made on first use.
+///
+/// It is configured by [`Builder::build_global`] and by the variables of [`Builder::with_env`]. It
+/// lasts, and keeps the context alive, until the process ends.
+///
+/// # Errors
+///
+/// [`Error::Config`], naming a variable whose value cannot be used.
+pub fn global(context: &Arc<CudaContext>) -> Result<Pool> {
+    pool_of(context).cloned()
+}
+
+impl Builder {
+    /// Makes the [`global`] pool of a context. The environment fills in what this does not set.
+    ///
+    /// Unless [`wait_at_limit`](Self::wait_at_limit) says otherwise, a request to a global pool waits
+    /// up to 10 s for blocks that are freed but still in use, if they would be enough.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Config`], if the pool has been made already or a variable's value cannot be used.
+    pub fn build_global(self, context: &Arc<CudaContext>) -> Result<Pool> {
+        match install(self, context)? {
+            (pool, true) => Ok(pool.clone()),
+            _ => Err(Error::Config(
+                "the context's global pool is in use already: configure it before its first use"
+                    .into(),
+            )),
+        }
+    }
+}
+
+/// cudarc's allocating calls, served by the [`global`] pool of the stream's context. The trait is
+/// sealed.
+///
+/// Each fails as [`Allocator::allocate`](crate::Allocator::allocate) does, or with the copy's error.
+///
+/// ```no_run
+/// use stratapool::cudarc::driver::{CudaContext, DriverError};
+/// use stratapool::prelude::*;
+///
+/// let stream = CudaContext::new(0)?.default_stream();
+/// let input = stream.pooled_htod(&[1.0_f32, 2.0])?; // was clone_htod
+/// let mut output = stream.pooled_zeros::<f32>(2)?; // was alloc_zeros
+/// stream.memcpy_dtod(&input, &mut output)?;
+/// assert_eq!(*stream.pooled_dtoh(&output)?.read()?, [1.0, 2.0]); // was clone_dtoh
+/// # Ok::<(), DriverError>(())
+/// ```
+pub trait PooledStream: sealed::Sealed {
+    /// For `alloc`.
+    ///
+    /// # Safety
+    ///
+    /// Each value must be written before it is read.
+    unsafe fn pooled_uninit<T: DeviceRepr>(&self, len: usize) -> Result<DeviceBuffer<T>>;
+
+    /// For `alloc_zeros`.
+    fn pooled_zeros<T: DeviceRepr + ValidAsZeroBits>(&self, len: usize) -> Result<DeviceBuffer<T>>;
+
+    /// For `clone_htod`.
+    fn pooled_htod<T: DeviceRepr, Src: HostSlice<T> + ?Sized>(
+        &self,
+        from: &Src,
+    ) -> Result<DeviceBuffer<T>>;
+
+    /// For `clone_dtod`.
+    fn pooled_dtod<T: DeviceRepr, Src: DevicePtr<T>>(&self, from: &Src) -> Result<DeviceBuffer<T>>;
+
+    /// For `clone_dtoh`. It returns at once, and [`read`](crate::PinnedArray::read) waits for the
+    /// copy. Where no more memory can be pinned, the buffer is pageable and this call waits instead.
+    fn pooled_dtoh<T: DeviceRepr, Src: DevicePtr<T>>(&self, from: &Src) -> Result<PinnedBuffer<T>>;
+}
+
+mod sealed {
+    pub trait Sealed {}
+
+    impl Sealed for std::sync::Arc<cudarc::driver::CudaStream> {}
+}
+
+impl PooledStream for Arc<CudaStream> {
+    #[inline]
+    unsafe fn pooled_uninit<T: DeviceRepr>(&self, len: usize) -> Result<DeviceBuffer<T>> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { pool_of(self.context())?.device(self).uninit(len) }
+    }
+
+    fn pooled_zeros<T: DeviceRepr + ValidAsZeroBits>(&self, len: usize) -> Result<DeviceBuffer<T>> {
+        pool_of(self.context())?.device(self).zeros(len)
+    }
+
+    fn pooled_htod<T: DeviceRepr, Src: HostSlice<T> + ?Sized>(
+        &self,
+        from: &Src,
+    ) -> Result<DeviceBuffer<T>> {
+        // SAFETY: the copy writes every value.
+        let mut to = unsafe { self.pooled_uninit(from.len()) }?;
+        self.memcpy_htod(from, &mut to)?;
+        Ok(to)
+    }
+
+    fn pooled_dtod<T: DeviceRepr, Src: DevicePtr<T>>(&self, from: &Src) -> Result<DeviceBuffer<T>> {
+        // SAFETY: the copy writes every value.
+        let mut to = unsafe { self.pooled_uninit(from.len()) }?;
+        self.memcpy_dtod(from, &mut to)?;
+        Ok(to)
+    }
+
+    fn pooled_dtoh<T: DeviceRepr, Src: DevicePtr<T>>(&self, from: &Src) -> Result<PinnedBuffer<T>> {
+        // SAFETY: the copy writes every value before `read` returns.
+        let mut to = unsafe { pool_of(self.context())?.pinned().or_pageable().uninit(from.len()) }?;
+        self.context().bind_to_thread()?;
+        if Stream::may_be_capturing(&**self) {
+            // SAFETY: nobody else has the buffer. A captured copy does not run, so without this the
+            // last owner's bytes would show.
+            unsafe { to.values().zero() };
+        }
+        self.memcpy_dtoh(from, &mut to)?;
+        Ok(to)
+    }
+}
+
+/// A copy in the global pool, made on the home stream.
+///
+/// # Panics
+///
+/// Like `CudaSlice`'s, if that fails. [`PooledStream::pooled_dtod`] returns the error instead.
+impl<T: DeviceRepr> Clone for DeviceBuffer<T> {
+    fn clone(&self) -> Self {
+        self.stream()
+            .pooled_dtod(self)
+            .unwrap_or_else(|error| panic!("cannot clone a device buffer: {error}"))
+    }
+}

@@ -1,0 +1,16 @@
+//! Who may touch a block, and when: stream order, fences and graphs.
+//!
+//! Fences are lazy at home and eager abroad. A free on the block's own stream only notes the
+//! [`Timeline`]'s epoch, and an event is recorded when someone else wants the block. A use on
+//! another stream is one of the block's [`Uses`], and leaves a [`Wait`] behind when it is freed.
+#![forbid(unsafe_code)]
+
+mod stream;
+mod timeline;
+mod uses;
+mod wait;
+
+pub(crate) use stream::{Need, Stream};
+pub(crate) use timeline::{CLEAN, Cover, Timeline};
+pub(crate) use uses::{Intent, Proof, Use, Uses};
+pub(crate) use wait::Wait;

@@ -1,0 +1,62 @@
+//! What a freed block can be waiting for.
+
+use std::sync::Arc;
+
+use super::stream::{Need, Stream};
+use crate::backend::{Fence, Graph, RawStream};
+use crate::error::Result;
+
+#[derive(Clone)]
+pub(crate) enum Wait {
+    Fence(RawStream, Fence),
+    /// All that is queued on a stream which cannot be fenced yet.
+    Stream(Arc<Stream>),
+    Graph(Arc<Graph>),
+    /// A fence failed, so nothing can ever show that the block is idle. It is in quarantine.
+    Forever,
+}
+
+impl Wait {
+    pub(super) fn for_stream(stream: Arc<Stream>, need: Need) -> Self {
+        match stream.fence(need, None) {
+            Ok(Some(fence)) => Self::Fence(stream.raw, fence),
+            Ok(None) => Self::Stream(stream),
+            Err(error) => Self::quarantine(&error),
+        }
+    }
+
+    pub(super) fn quarantine(error: &crate::Error) -> Self {
+        tracing::warn!(%error, "a fence failed, so its block will not be reused");
+        Self::Forever
+    }
+
+    /// Waits with the same number tend to end in the order in which they began.
+    pub(crate) fn queue(&self) -> u64 {
+        let of_stream = |raw: &RawStream| (raw.handle ^ raw.context) as u64 ^ raw.thread << 48;
+        match self {
+            Self::Fence(raw, _) => of_stream(raw),
+            Self::Stream(stream) => !of_stream(&stream.raw),
+            Self::Graph(graph) => Arc::as_ptr(graph) as u64,
+            Self::Forever => 0,
+        }
+    }
+
+    /// What is left to wait for, if anything.
+    pub(crate) fn poll(self, need: Need, expedite: bool) -> Option<Self> {
+        let wait = match self {
+            Self::Stream(stream) => Self::for_stream(stream, need),
+            other => other,
+        };
+        let over: Result<bool> = match &wait {
+            Self::Fence(_, fence) => {
+                if expedite {
+                    fence.expedite();
+                }
+                fence.has_passed().inspect_err(|_| fence.discard())
+            }
+            Self::Graph(graph) => Ok(graph.is_gone()),
+            Self::Stream(_) | Self::Forever => Ok(false),
+        };
+        over.map_or_else(|error| Some(Self::quarantine(&error)), |over| (!over).then_some(wait))
+    }
+}

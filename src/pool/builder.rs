@@ -1,0 +1,150 @@
+//! A pool's configuration, from code and from the environment.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{HostPool, Inner, Pool};
+use crate::backend::{Backend, Source};
+use crate::error::{Error, Result};
+use crate::heap::{BASE_PAGE, Heap, HeapMode};
+use crate::request::Residency;
+use crate::size::parse_share;
+use crate::store::{Store, StoreOwner, Waiting};
+
+/// Larger pages map four times as fast, and the GPU copies within them a tenth faster. They also
+/// strand more memory beside each live block, so only a heap with plenty of room has them.
+const LARGE_PAGE: usize = 8 << 20;
+const PLENTY: usize = 8 << 30;
+
+/// The configuration of a [`Pool`], from [`Pool::builder`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Builder {
+    device_limit: Option<usize>,
+    pinned_limit: Option<usize>,
+    heap_mode: Option<HeapMode>,
+    timeout: Option<Duration>,
+    reads_env: bool,
+    grace: Duration,
+}
+
+impl Builder {
+    /// The most device memory that the pool may reserve. Pages count whole. There is no limit
+    /// by default.
+    pub fn device_limit(self, bytes: usize) -> Self {
+        Self { device_limit: Some(bytes), ..self }
+    }
+
+    /// The most memory that the pool may pin. Pages count whole. There is no limit by default.
+    pub fn pinned_limit(self, bytes: usize) -> Self {
+        Self { pinned_limit: Some(bytes), ..self }
+    }
+
+    /// Lets a request that does not fit wait this long for queued work to finish, or for other
+    /// threads to free memory. By default it fails at once.
+    ///
+    /// It still fails at once if it could not fit beside the blocks that its own thread allocated.
+    pub fn wait_at_limit(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    /// How the pool gets device and pinned memory from the driver.
+    pub fn heap_mode(self, mode: HeapMode) -> Self {
+        Self { heap_mode: Some(mode), ..self }
+    }
+
+    /// Takes what the code does not set from the environment, as the global pools always do.
+    ///
+    /// | variable | sets | examples |
+    /// | --- | --- | --- |
+    /// | `STRATAPOOL_DEVICE_LIMIT` | [`device_limit`](Self::device_limit) | `8GiB`, `8 gb`, `50%` of the device |
+    /// | `STRATAPOOL_PINNED_LIMIT` | [`pinned_limit`](Self::pinned_limit) | `512MiB`, `25%` of the machine |
+    /// | `STRATAPOOL_WAIT_AT_LIMIT` | [`wait_at_limit`](Self::wait_at_limit) | `500ms`, `2 s` |
+    /// | `STRATAPOOL_HEAP_MODE` | [`heap_mode`](Self::heap_mode) | `auto`, `pages`, `segments` |
+    ///
+    /// An empty variable counts as unset.
+    pub fn with_env(self) -> Self {
+        Self { reads_env: true, ..self }
+    }
+
+    /// A program on plain cudarc gets freed memory back whatever is still queued, so a request to a
+    /// global pool waits for that.
+    pub(crate) fn for_global(self) -> Self {
+        Self { grace: Duration::from_secs(10), ..self.with_env() }
+    }
+
+    /// Makes the pool. It reserves nothing until it is used.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Config`], naming a variable whose value cannot be used.
+    pub fn build<B: Backend>(self, backend: B) -> Result<Pool<B>> {
+        let driver = backend.driver();
+        let (device, pinned) = (driver.clone().device_memory(), driver.clone().pinned_memory());
+        let device_limit = self.setting(self.device_limit, "DEVICE_LIMIT", |text| {
+            parse_share(text, device.capacity())
+        })?;
+        let pinned_limit = self.setting(self.pinned_limit, "PINNED_LIMIT", |text| {
+            parse_share(text, pinned.capacity())
+        })?;
+        let mode = self.setting(self.heap_mode, "HEAP_MODE", parse_mode)?.unwrap_or_default();
+        let timeout = self.setting(self.timeout, "WAIT_AT_LIMIT", parse_duration)?;
+        let waiting = match timeout {
+            Some(timeout) => Waiting { timeout, grace: Duration::ZERO },
+            None => Waiting { timeout: Duration::ZERO, grace: self.grace },
+        };
+
+        let host = HostPool::new();
+        let store = |residency, source: Box<dyn Source>, page, limit| {
+            let (heap, roster) =
+                (Heap::new(source, mode, page, limit), host.store().shared().roster.clone());
+            StoreOwner::new(Store::new(residency, Some(driver.clone()), heap, waiting, roster))
+        };
+        let room = device.capacity().min(device_limit.unwrap_or(usize::MAX));
+        let page = if room >= PLENTY { LARGE_PAGE } else { BASE_PAGE };
+        let device =
+            store(Residency::Device { ordinal: driver.ordinal() }, device, page, device_limit);
+        let pinned = store(Residency::Pinned, pinned, BASE_PAGE, pinned_limit);
+        Ok(Pool { inner: Arc::new(Inner { host, pinned, device, backend }) })
+    }
+
+    /// What the code set, or else what `STRATAPOOL_{name}` does.
+    fn setting<T>(
+        &self,
+        set: Option<T>,
+        name: &str,
+        parse: impl Fn(&str) -> Result<T>,
+    ) -> Result<Option<T>> {
+        if set.is_some() || !self.reads_env {
+            return Ok(set);
+        }
+        let name = format!("STRATAPOOL_{name}");
+        let value = std::env::var_os(&name).unwrap_or_default();
+        // Files of variables often keep the quotes that a shell would take off.
+        let text = value.to_string_lossy();
+        let text = text.trim().trim_matches(['"', '\'']);
+        let parsed = (!text.is_empty()).then(|| parse(text)).transpose();
+        parsed.map_err(|error| Error::Config(format!("{name}: {error}").into()))
+    }
+}
+
+fn parse_mode(text: &str) -> Result<HeapMode> {
+    match text.to_ascii_lowercase().as_str() {
+        "auto" => Ok(HeapMode::Auto),
+        "pages" => Ok(HeapMode::Pages),
+        "segments" => Ok(HeapMode::Segments),
+        _ => Err(Error::Config(format!("{text:?} is not auto, pages or segments").into())),
+    }
+}
+
+fn parse_duration(text: &str) -> Result<Duration> {
+    let lower = text.to_ascii_lowercase();
+    let units = [("ms", 1e-3), ("s", 1.0), ("sec", 1.0), ("min", 60.0)];
+    let seconds = units.into_iter().find_map(|(unit, seconds)| {
+        Some(lower.strip_suffix(unit)?.trim_end().parse::<f64>().ok()? * seconds)
+    });
+    let duration =
+        seconds.or((text == "0").then_some(0.0)).and_then(|s| Duration::try_from_secs_f64(s).ok());
+    duration
+        .ok_or_else(|| Error::Config(format!("{text:?} is not a time, such as 500ms or 2s").into()))
+}

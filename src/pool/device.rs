@@ -1,0 +1,127 @@
+//! Typed requests for device memory.
+
+use std::fmt;
+use std::sync::Arc;
+
+use cudarc::driver::{DeviceRepr, ValidAsZeroBits};
+
+use super::Pool;
+use crate::allocator::{Allocator, Block};
+use crate::backend::Backend;
+use crate::buffer::DeviceArray;
+use crate::error::{Error, Result};
+use crate::request::{Access, Request};
+
+/// Allocates device memory on one stream, from a pool or a scope: [`Pool::device`],
+/// [`GpuScope::device`](crate::GpuScope::device).
+///
+/// ```
+/// use stratapool::prelude::*;
+///
+/// let sim = Sim::new();
+/// let (stream, pool) = (sim.new_stream(), Pool::builder().build(sim)?);
+/// let weights = pool.device(&stream).tag("weights").copy_of(&[0.5_f32, 2.0])?;
+/// assert_eq!(weights.residency(), Residency::Device { ordinal: 0 });
+/// # Ok::<(), Error>(())
+/// ```
+#[must_use]
+pub struct DeviceAllocator<'p, B: Backend, A = Pool<B>> {
+    from: &'p A,
+    stream: &'p Arc<B::Stream>,
+    tag: Option<&'static str>,
+}
+
+impl<'p, B: Backend, A> DeviceAllocator<'p, B, A> {
+    #[inline]
+    pub(crate) fn new(from: &'p A, stream: &'p Arc<B::Stream>) -> Self {
+        Self { from, stream, tag: None }
+    }
+
+    /// Gives the allocations this tag.
+    #[inline]
+    pub fn tag(self, tag: &'static str) -> Self {
+        Self { tag: Some(tag), ..self }
+    }
+
+    /// `len` values, zeroed in stream order.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Allocator::allocate`].
+    pub fn zeros<'a, T>(&self, len: usize) -> Result<DeviceArray<'a, T, B>>
+    where
+        T: DeviceRepr + ValidAsZeroBits,
+        A: Allocator<'a>,
+    {
+        // SAFETY: the values are zeroed before anything can read them.
+        let mut buffer = unsafe { self.uninit(len) }?;
+        buffer.fill_zeros(self.stream).map(|()| buffer)
+    }
+
+    /// A copy of `values`: see [`DeviceArray::copy_from_slice`].
+    ///
+    /// # Errors
+    ///
+    /// As for [`Allocator::allocate`] and that method.
+    pub fn copy_of<'a, T: DeviceRepr>(&self, values: &[T]) -> Result<DeviceArray<'a, T, B>>
+    where
+        A: Allocator<'a>,
+    {
+        // SAFETY: the values are written before anything can read them.
+        let mut buffer = unsafe { self.uninit(values.len()) }?;
+        buffer.copy_from_slice(values, self.stream).map(|()| buffer)
+    }
+
+    /// `len` values with whatever bytes the memory held last. Warm, this queues nothing and takes
+    /// only this stream's lock.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Allocator::allocate`].
+    ///
+    /// # Safety
+    ///
+    /// Each value must be written before it is read.
+    #[inline]
+    pub unsafe fn uninit<'a, T: DeviceRepr>(&self, len: usize) -> Result<DeviceArray<'a, T, B>>
+    where
+        A: Allocator<'a>,
+    {
+        Ok(DeviceArray::new(Block::array::<T>(self, Access::gpu(self.stream), len)?, len))
+    }
+}
+
+impl<B: Backend> DeviceAllocator<'_, B> {
+    /// Makes sure that `bytes` are mapped and cached in one piece. Any stream can use them.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Allocator::allocate`].
+    pub fn reserve(&self, bytes: usize) -> Result<()> {
+        let request = Request::new(bytes, Access::gpu(self.stream));
+        self.from.inner.device.reserve(Some(self.stream), &request, |_| ())
+    }
+}
+
+/// The request's own stream is the one that counts.
+impl<'a, B: Backend, A: Allocator<'a>> Allocator<'a> for DeviceAllocator<'_, B, A> {
+    #[inline]
+    fn allocate(&self, request: Request<'_>) -> Result<Block<'a>> {
+        match request.access {
+            Access::Gpu(_) => self.from.allocate(request.or_tag(self.tag)),
+            _ => Err(Error::Unsupported("a device allocator serves only Access::Gpu")),
+        }
+    }
+}
+
+impl<B: Backend, A> Clone for DeviceAllocator<'_, B, A> {
+    fn clone(&self) -> Self {
+        Self { ..*self }
+    }
+}
+
+impl<B: Backend, A> fmt::Debug for DeviceAllocator<'_, B, A> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DeviceAllocator").field("tag", &self.tag).finish_non_exhaustive()
+    }
+}

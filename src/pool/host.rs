@@ -1,0 +1,170 @@
+//! The pool of pageable memory. It has no backend, so it cannot pin anything or call a driver.
+
+use std::fmt;
+use std::sync::Arc;
+
+use bytemuck::Zeroable;
+
+use crate::allocator::{Allocator, Block};
+use crate::arena::{Arenas, CpuWorker};
+use crate::backend::system::System;
+use crate::buffer::HostBuffer;
+use crate::error::{Error, Result};
+use crate::heap::{BASE_PAGE, Heap, HeapMode};
+use crate::request::{Access, Request, Residency};
+use crate::stats::{Allocation, Usage};
+use crate::store::{Store, StoreOwner, Waiting};
+
+/// A caching pool of ordinary host memory, for what only the CPU touches. It needs no driver.
+///
+/// A handle is cheap to clone. [`Pool::host`](crate::Pool::host) is the one inside a full pool.
+///
+/// ```
+/// use stratapool::prelude::*;
+///
+/// let pool = HostPool::new();
+/// let mut counts = pool.tag("histogram").zeros::<u32>(256)?;
+/// counts[7] += 1;
+/// assert_eq!(pool.usage().live_bytes, 1024);
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone)]
+pub struct HostPool {
+    inner: Arc<Inner>,
+    tag: Option<&'static str>,
+}
+
+struct Inner {
+    arenas: Arenas,
+    store: StoreOwner,
+}
+
+impl HostPool {
+    /// An empty pool.
+    pub fn new() -> Self {
+        let heap = Heap::new(Box::new(System::new()), HeapMode::Auto, BASE_PAGE, None);
+        let store = Store::new(Residency::Pageable, None, heap, Waiting::default(), Arc::default());
+        Self {
+            inner: Arc::new(Inner { arenas: Arenas::default(), store: StoreOwner::new(store) }),
+            tag: None,
+        }
+    }
+
+    /// A handle to the same pool that gives its allocations, and its workers', this tag.
+    #[must_use]
+    pub fn tag(&self, tag: &'static str) -> Self {
+        Self { inner: self.inner.clone(), tag: Some(tag) }
+    }
+
+    /// `len` zeroed values.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Allocator::allocate`].
+    #[inline]
+    pub fn zeros<T: Copy + Zeroable>(&self, len: usize) -> Result<HostBuffer<T>> {
+        // SAFETY: the values are zeroed before anyone sees them, and zero is valid for `T`.
+        unsafe { self.uninit(len).inspect(|buffer| buffer.values().zero()) }
+    }
+
+    /// A copy of `values`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Allocator::allocate`].
+    #[inline]
+    pub fn copy_of<T: Copy>(&self, values: &[T]) -> Result<HostBuffer<T>> {
+        // SAFETY: the values are written before anyone sees them, and the lengths are equal.
+        unsafe { self.uninit(values.len()).inspect(|buffer| buffer.values().copy_from(values)) }
+    }
+
+    /// `len` values with whatever bytes the memory held last.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Allocator::allocate`].
+    ///
+    /// # Safety
+    ///
+    /// Each value must be written before it is read.
+    #[inline]
+    pub unsafe fn uninit<T: Copy>(&self, len: usize) -> Result<HostBuffer<T>> {
+        Ok(HostBuffer::new(Block::array::<T>(self, Access::Cpu, len)?, len))
+    }
+
+    /// A scratch arena for one CPU worker. It holds nothing until it is first used.
+    pub fn worker(&self, name: impl Into<Arc<str>>) -> CpuWorker {
+        CpuWorker::new(self.clone(), name.into())
+    }
+
+    /// Makes sure that `bytes` are cached in one piece, with their page faults taken.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Allocator::allocate`].
+    pub fn reserve(&self, bytes: usize) -> Result<()> {
+        self.store().reserve(None, &Request::new(bytes, Access::Cpu), super::prefault)
+    }
+
+    /// What the pool holds, its workers' scratch included.
+    pub fn usage(&self) -> Usage {
+        let mut usage = self.store().usage();
+        if !self.store().shared().birth.is_inherited() {
+            self.inner.arenas.tally(&mut usage);
+        }
+        usage
+    }
+
+    /// The live allocation that holds `address`: see [`Pool::locate`](crate::Pool::locate).
+    pub fn locate(&self, address: u64) -> Option<Allocation> {
+        self.store().locate(address)
+    }
+
+    /// Returns cached memory to the system, that of idle workers included, and says how much.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Forked`].
+    pub fn trim(&self) -> Result<usize> {
+        self.store().shared().birth.check()?;
+        self.inner.arenas.empty_the_idle();
+        self.store().trim()
+    }
+
+    #[inline]
+    pub(crate) fn store(&self) -> &Store {
+        &self.inner.store
+    }
+
+    pub(crate) fn arenas(&self) -> &Arenas {
+        &self.inner.arenas
+    }
+
+    pub(crate) fn default_tag(&self) -> Option<&'static str> {
+        self.tag
+    }
+}
+
+impl Allocator<'static> for HostPool {
+    #[inline]
+    fn allocate(&self, request: Request<'_>) -> Result<Block<'static>> {
+        match request.access {
+            Access::Cpu => {
+                self.store().lease_to_thread(&request.or_tag(self.tag)).map(Block::owning)
+            }
+            _ => Err(Error::Unsupported("a host pool serves only Access::Cpu")),
+        }
+    }
+}
+
+impl Default for HostPool {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for HostPool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("HostPool").field("tag", &self.tag).finish_non_exhaustive()
+    }
+}

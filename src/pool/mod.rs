@@ -1,0 +1,184 @@
+//! The three pools, and the [`Pool`] that routes between them.
+
+mod builder;
+mod device;
+mod host;
+mod pinned;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use builder::Builder;
+pub use device::DeviceAllocator;
+pub use host::HostPool;
+pub use pinned::PinnedAllocator;
+
+use crate::allocator::{Allocator, Block};
+use crate::arena::{CpuWorker, GpuWorker};
+use crate::backend::Backend;
+use crate::backend::cuda::Cuda;
+use crate::error::{Error, Result};
+use crate::range::Extent;
+use crate::request::{Access, Request};
+use crate::stats::{Allocation, Stats};
+use crate::store::{Lease, StoreOwner};
+
+/// Pageable, pinned and device memory for one device. A handle is cheap to clone.
+///
+/// Buffers may outlive the pool. Its memory then goes back to the driver after the last of them, from
+/// a thread of its own.
+///
+/// ```
+/// use stratapool::prelude::*;
+///
+/// let sim = Sim::new();
+/// let (stream, pool) = (sim.new_stream(), Pool::builder().device_limit(1 << 30).build(sim)?);
+///
+/// let mut batch = pool.pinned().zeros::<f32>(1000)?;
+/// batch.write()?.fill(1.5);
+/// let mut input = pool.device(&stream).zeros::<f32>(1000)?;
+/// input.upload(&batch, &stream)?;
+/// drop(batch); // returns at once; the memory is reused only after the upload
+///
+/// assert_eq!(input.to_vec()?, [1.5; 1000]);
+/// assert_eq!(pool.stats().device.live_bytes, 4000);
+/// # Ok::<(), Error>(())
+/// ```
+pub struct Pool<B = Cuda> {
+    inner: Arc<Inner<B>>,
+}
+
+struct Inner<B> {
+    host: HostPool,
+    pinned: StoreOwner,
+    device: StoreOwner,
+    backend: B,
+}
+
+impl Pool {
+    /// Starts a pool's configuration. [`Builder::build`] decides the backend.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+}
+
+impl<B: Backend> Pool<B> {
+    /// Device memory whose home is `stream`. Work on that stream needs no fence, so its allocations
+    /// and frees are the fastest.
+    #[inline]
+    pub fn device<'p>(&'p self, stream: &'p Arc<B::Stream>) -> DeviceAllocator<'p, B> {
+        DeviceAllocator::new(self, stream)
+    }
+
+    /// Pinned host memory, for transfers.
+    #[inline]
+    pub fn pinned(&self) -> PinnedAllocator<'_, B> {
+        PinnedAllocator::new(self)
+    }
+
+    /// Pageable host memory, for what only the CPU touches.
+    #[inline]
+    pub fn host(&self) -> &HostPool {
+        &self.inner.host
+    }
+
+    /// A scratch arena of pageable memory. It holds nothing until it is first used.
+    pub fn cpu_worker(&self, name: impl Into<Arc<str>>) -> CpuWorker {
+        self.host().worker(name)
+    }
+
+    /// A scratch arena of device memory on `stream`, and of pinned staging.
+    pub fn gpu_worker(&self, name: impl Into<Arc<str>>, stream: &Arc<B::Stream>) -> GpuWorker<B> {
+        GpuWorker::new(self.clone(), name.into(), stream.clone())
+    }
+
+    /// The backend that the pool was built on.
+    pub fn backend(&self) -> &B {
+        &self.inner.backend
+    }
+
+    /// What the pool holds. It first asks the driver which pending blocks have become free.
+    pub fn stats(&self) -> Stats {
+        let Inner { host, pinned, device, .. } = &*self.inner;
+        Stats { pageable: host.usage(), pinned: pinned.usage(), device: device.usage() }
+    }
+
+    /// The live allocation that holds `address`, in its requested bytes or its padding.
+    ///
+    /// For CPU scratch that is the worker's whole chunk, with no requested bytes of its own. The
+    /// time is linear in the number of live blocks, so this is for diagnosis and not for hot paths.
+    pub fn locate(&self, address: u64) -> Option<Allocation> {
+        let Inner { host, pinned, device, .. } = &*self.inner;
+        device.locate(address).or_else(|| pinned.locate(address)).or_else(|| host.locate(address))
+    }
+
+    /// Returns every idle page to the driver or the system, and says how many bytes that was.
+    ///
+    /// Work that can still touch freed memory gets 50 ms to finish, and what it holds after that
+    /// stays. To get everything back, synchronise first.
+    ///
+    /// # Errors
+    ///
+    /// The driver's first failure. The rest is trimmed all the same.
+    pub fn trim(&self) -> Result<usize> {
+        let Inner { host, pinned, device, .. } = &*self.inner;
+        [device.trim(), pinned.trim(), host.trim()].into_iter().sum()
+    }
+
+    /// Lets the kernels of `peer`'s device use this pool's device memory, old and new.
+    ///
+    /// # Errors
+    ///
+    /// If the devices cannot be peers.
+    pub fn allow_peer(&self, peer: &B) -> Result<()> {
+        self.inner.device.shared().birth.check()?;
+        self.inner.device.heap.backing().add_peer(&*peer.driver())
+    }
+
+    #[inline]
+    pub(crate) fn lease(&self, request: &Request) -> Result<Lease> {
+        let Inner { host, pinned, device, .. } = &*self.inner;
+        match request.access {
+            Access::Gpu(stream) => device.lease_to_stream(stream.0, request),
+            Access::Cpu => host.store().lease_to_thread(request),
+            Access::Transfer if request.or_pageable => self.lease_pinned_or_pageable(request),
+            Access::Transfer => pinned.lease_to_thread(request),
+        }
+    }
+
+    fn lease_pinned_or_pageable(&self, request: &Request) -> Result<Lease> {
+        match self.inner.pinned.lease_to_thread(request) {
+            Err(Error::OutOfMemory(_) | Error::Driver { .. }) => {
+                self.host().store().lease_to_thread(&Request { write_combined: false, ..*request })
+            }
+            outcome => outcome,
+        }
+    }
+}
+
+impl<B: Backend> Allocator<'static> for Pool<B> {
+    #[inline]
+    fn allocate(&self, request: Request<'_>) -> Result<Block<'static>> {
+        self.lease(&request).map(Block::owning)
+    }
+}
+
+impl<B> Clone for Pool<B> {
+    fn clone(&self) -> Self {
+        Self { inner: self.inner.clone() }
+    }
+}
+
+impl<B: fmt::Debug> fmt::Debug for Pool<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pool").field("backend", &self.inner.backend).finish_non_exhaustive()
+    }
+}
+
+/// Takes the CPU's first-touch faults on host memory that the caller holds.
+fn prefault(extent: Extent) {
+    for address in (extent.start..extent.end()).step_by(4096) {
+        // SAFETY: the memory is mapped, and nobody else has it.
+        unsafe { std::ptr::with_exposed_provenance_mut::<u8>(address).write_volatile(0) };
+    }
+}

@@ -1,0 +1,104 @@
+//! Forks, exit and thread identity: the moments after which the driver must be left alone.
+
+use std::cell::Cell;
+use std::sync::{Arc, Once, Weak};
+use std::time::Duration;
+
+use crate::error::{Error, Result};
+use crate::sync::unmodelled::{AtomicBool, AtomicU32, AtomicU64, RwLock};
+use crate::sync::{Ordering, thread_local};
+
+/// How many forks lie between the first process and this one.
+static FORKS: AtomicU32 = AtomicU32::new(0);
+static EXITING: AtomicBool = AtomicBool::new(false);
+/// Read-locked while one of our own threads calls the driver, so that exit can wait for it.
+static BACKGROUND: RwLock<()> = RwLock::new(());
+
+/// The process in which something was made.
+///
+/// A forked child inherits pools whose locks may be held by threads that it does not have, and
+/// whose driver it may not call. It must not touch them at all.
+#[derive(Clone, Copy)]
+pub(crate) struct Birth(u32);
+
+impl Birth {
+    pub(crate) fn now() -> Self {
+        #[cfg(unix)]
+        {
+            extern "C" fn forked() {
+                FORKS.fetch_add(1, Ordering::Relaxed);
+            }
+            static HOOK: Once = Once::new();
+            // SAFETY: the handler only touches an atomic, which is async-signal-safe.
+            HOOK.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(forked)) });
+        }
+        Self(FORKS.load(Ordering::Relaxed))
+    }
+
+    #[inline]
+    pub(crate) fn is_inherited(self) -> bool {
+        self.0 != FORKS.load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    pub(crate) fn check(self) -> Result<()> {
+        if self.is_inherited() { Err(Error::Forked) } else { Ok(()) }
+    }
+}
+
+/// Notices the process's exit. Call it after the driver has started: exit handlers run in reverse
+/// order, so ours then runs before the driver's.
+pub(crate) fn watch_exit() {
+    unsafe extern "C" {
+        safe fn atexit(handler: extern "C" fn()) -> std::ffi::c_int;
+    }
+    extern "C" fn exiting() {
+        EXITING.store(true, Ordering::SeqCst);
+        if FORKS.load(Ordering::Relaxed) == 0 {
+            drop(BACKGROUND.try_write_for(Duration::from_secs(2)));
+        }
+    }
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| _ = atexit(exiting));
+}
+
+pub(crate) fn check_running() -> Result<()> {
+    if EXITING.load(Ordering::SeqCst) { Err(Error::Exiting) } else { Ok(()) }
+}
+
+/// Runs one step of a background thread's work, unless the process is exiting. Exit waits for it.
+pub(crate) fn in_background<R>(step: impl FnOnce() -> R) -> Result<R> {
+    let _busy = BACKGROUND.read();
+    check_running().map(|()| step())
+}
+
+#[cfg(not(loom))]
+thread_local!(static THREAD_ID: Cell<u64> = const { Cell::new(0) });
+#[cfg(loom)]
+thread_local!(static THREAD_ID: Cell<u64> = Cell::new(0));
+
+/// A number above zero that no other thread ever has. It is valid in thread-local destructors too.
+#[inline]
+pub(crate) fn thread_id() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    THREAD_ID.with(|id| {
+        if id.get() == 0 {
+            id.set(NEXT.fetch_add(1, Ordering::Relaxed));
+        }
+        id.get()
+    })
+}
+
+/// Tells other threads whether the thread that made it is still running.
+pub(crate) struct Heartbeat(Weak<()>);
+
+impl Heartbeat {
+    pub(crate) fn of_this_thread() -> Self {
+        std::thread_local!(static ALIVE: Arc<()> = Arc::new(()));
+        Self(ALIVE.try_with(Arc::downgrade).unwrap_or_default())
+    }
+
+    pub(crate) fn has_stopped(&self) -> bool {
+        self.0.strong_count() == 0
+    }
+}

@@ -1,0 +1,401 @@
+//! A constant-time, good-fit range allocator: lengths in, addresses out.
+//!
+//! It never touches the memory that it manages. Unlike most of its kind it can be given more ranges
+//! and can give free ones away, which is how memory travels between the heap and the lanes.
+#![forbid(unsafe_code)]
+
+mod bins;
+#[cfg(all(test, not(loom)))]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::num::NonZeroU32;
+
+use bins::{Bins, bin_of};
+
+/// Every address and length is a multiple of this: the alignment that CUDA promises.
+pub(crate) const GRAIN: usize = 256;
+
+/// Node 0 is the gap at address 0, which is on no list, so its index can mean "none".
+const NIL: u32 = 0;
+/// How many ranges of a bin are compared in search of the best fit.
+const PROBES: usize = 4;
+
+/// A run of addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Extent {
+    pub start: usize,
+    pub len: usize,
+    /// Extents of different regions never merge, even where they touch.
+    pub region: u32,
+}
+
+impl Extent {
+    pub(crate) fn end(self) -> usize {
+        self.start + self.len
+    }
+
+    /// The addresses from `start` to `end` in the same region, if there are any.
+    pub(crate) fn with_bounds(self, start: usize, end: usize) -> Option<Self> {
+        (start < end).then(|| Self { start, len: end - start, ..self })
+    }
+
+    /// Whether `next` carries on where this extent stops.
+    pub(crate) fn continues_into(self, next: Self) -> bool {
+        self.end() == next.start && self.region == next.region
+    }
+
+    /// The part of this extent that is made of whole pages.
+    pub(crate) fn whole_pages(self, page: usize) -> Option<Self> {
+        self.with_bounds(self.start.next_multiple_of(page), self.end() / page * page)
+    }
+}
+
+/// The claim to an allocated range. It cannot be copied, so a range cannot be freed twice.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct RangeId(NonZeroU32);
+
+pub(crate) struct Placed {
+    pub id: RangeId,
+    pub start: usize,
+    /// The highest stamp with which any part of the range was freed.
+    pub stamp: u64,
+}
+
+enum State<T> {
+    /// Addresses that are not ours.
+    Gap,
+    /// On the list of `bin_of(len)`.
+    Free {
+        stamp: u64,
+        prev: u32,
+        next: u32,
+    },
+    Used(T),
+    /// A node that stands for nothing, on the spare list.
+    Spare {
+        next: u32,
+    },
+}
+
+struct Node<T> {
+    start: usize,
+    len: usize,
+    region: u32,
+    below: u32,
+    above: u32,
+    state: State<T>,
+}
+
+/// The nodes tile the whole address space, in a ring linked by `below` and `above`. The lowest and
+/// highest are gaps. No other gaps are neighbours, nor are two free nodes of one region.
+///
+/// Each allocated range carries a `T`. Each free one carries a *stamp*, which merging raises to the
+/// highest of its parts.
+pub(crate) struct Ranges<T> {
+    nodes: Vec<Node<T>>,
+    spare: u32,
+    bins: Bins,
+    /// The gaps, by their first address.
+    gaps: BTreeMap<usize, u32>,
+    free_bytes: usize,
+}
+
+impl<T> Default for Ranges<T> {
+    fn default() -> Self {
+        let (bins, gaps) = Default::default();
+        Self { nodes: Vec::new(), spare: NIL, bins, gaps, free_bytes: 0 }
+    }
+}
+
+impl<T> Ranges<T> {
+    pub(crate) fn free_bytes(&self) -> usize {
+        self.free_bytes
+    }
+
+    /// Adds free addresses.
+    pub(crate) fn insert(&mut self, extent: Extent, stamp: u64) {
+        let node = self.fill_gap(extent);
+        self.release(node, stamp);
+    }
+
+    /// Adds addresses that are allocated from the start.
+    pub(crate) fn insert_used(&mut self, extent: Extent, value: T) -> RangeId {
+        let node = self.fill_gap(extent);
+        self.occupy(node, value)
+    }
+
+    /// Allocates `len` bytes, a positive multiple of [`GRAIN`], at a multiple of `align`.
+    #[inline]
+    pub(crate) fn allocate(&mut self, len: usize, align: usize, value: T) -> Option<Placed> {
+        let mut node = self.find(len, align)?;
+        let stamp = self.unlink(node);
+        let skip = self.node(node).start.wrapping_neg() & (align - 1);
+        if skip != 0 {
+            let front = node;
+            node = self.split(front, skip);
+            self.link(front, stamp);
+        }
+        if self.node(node).len > len {
+            let rest = self.split(node, len);
+            self.link(rest, stamp);
+        }
+        Some(Placed { start: self.node(node).start, id: self.occupy(node, value), stamp })
+    }
+
+    #[inline]
+    pub(crate) fn free(&mut self, id: RangeId, stamp: u64) {
+        self.release(id.0.get(), stamp);
+    }
+
+    /// Forgets an allocated range: its addresses are no longer ours.
+    pub(crate) fn remove(&mut self, id: RangeId) -> Extent {
+        self.open_gap(id.0.get())
+    }
+
+    /// Gives away each free range of about `min_len` or more whose stamp is `wanted`.
+    pub(crate) fn drain(
+        &mut self,
+        min_len: usize,
+        wanted: impl Fn(u64) -> bool,
+    ) -> Vec<(Extent, u64)> {
+        let nodes = self.free_nodes(min_len).filter(|&(_, stamp)| wanted(stamp));
+        let nodes = nodes.map(|(node, _)| node).collect();
+        self.give_away(nodes)
+    }
+
+    /// Gives away the free ranges that border on addresses that are not ours.
+    pub(crate) fn drain_edges(&mut self) -> Vec<(Extent, u64)> {
+        let gaps = self.gaps.values().map(|&gap| self.node(gap));
+        let mut nodes: Vec<u32> = gaps.flat_map(|gap| [gap.below, gap.above]).collect();
+        nodes.retain(|&node| matches!(self.node(node).state, State::Free { .. }));
+        nodes.dedup();
+        self.give_away(nodes)
+    }
+
+    /// The free ranges of about `min_len` or more, with their stamps.
+    pub(crate) fn free_ranges(&self, min_len: usize) -> impl Iterator<Item = (Extent, u64)> {
+        self.free_nodes(min_len).map(|(node, stamp)| (self.extent_of(node), stamp))
+    }
+
+    /// The allocated ranges, in no order.
+    pub(crate) fn used(&self) -> impl Iterator<Item = (Extent, &T)> {
+        (0..self.nodes.len() as u32).filter_map(|node| match &self.node(node).state {
+            State::Used(value) => Some((self.extent_of(node), value)),
+            _ => None,
+        })
+    }
+
+    #[inline]
+    pub(crate) fn extent(&self, id: &RangeId) -> Extent {
+        self.extent_of(id.0.get())
+    }
+
+    #[inline]
+    pub(crate) fn value_mut(&mut self, id: &RangeId) -> &mut T {
+        match &mut self.node_mut(id.0.get()).state {
+            State::Used(value) => value,
+            _ => unreachable!("a RangeId names an allocated range"),
+        }
+    }
+
+    /// The best of the first few ranges in the request's own bin, or else the head of the next bin
+    /// in which every range fits.
+    #[inline]
+    fn find(&self, len: usize, align: usize) -> Option<u32> {
+        let own = bin_of(len);
+        let (mut best, mut best_len) = (NIL, usize::MAX);
+        for (node, _) in self.list(self.bins.head(own)).take(PROBES) {
+            let Node { start, len: room, .. } = *self.node(node);
+            if room >= len + (start.wrapping_neg() & (align - 1)) && room < best_len {
+                (best, best_len) = (node, room);
+                if room == len {
+                    break;
+                }
+            }
+        }
+        if best != NIL {
+            return Some(best);
+        }
+        let bin = if align > GRAIN { bin_of(len + align - GRAIN) } else { own };
+        Some(self.bins.head(self.bins.first_from(bin + 1)?))
+    }
+
+    #[inline]
+    fn list(&self, mut node: u32) -> impl Iterator<Item = (u32, u64)> {
+        std::iter::from_fn(move || {
+            if node == NIL {
+                return None;
+            }
+            let State::Free { stamp, next, .. } = self.node(node).state else { return None };
+            Some((std::mem::replace(&mut node, next), stamp))
+        })
+    }
+
+    fn free_nodes(&self, min_len: usize) -> impl Iterator<Item = (u32, u64)> {
+        let first = self.bins.first_from(bin_of(min_len));
+        std::iter::successors(first, |bin| self.bins.first_from(bin + 1))
+            .flat_map(|bin| self.list(self.bins.head(bin)))
+    }
+
+    fn give_away(&mut self, nodes: Vec<u32>) -> Vec<(Extent, u64)> {
+        let give = |node| {
+            let stamp = self.unlink(node);
+            (self.open_gap(node), stamp)
+        };
+        nodes.into_iter().map(give).collect()
+    }
+
+    #[inline]
+    fn occupy(&mut self, node: u32, value: T) -> RangeId {
+        self.node_mut(node).state = State::Used(value);
+        RangeId(NonZeroU32::new(node).expect("node 0 is a gap"))
+    }
+
+    /// Makes a node free, merged with its free neighbours.
+    #[inline]
+    fn release(&mut self, mut node: u32, mut stamp: u64) {
+        let Node { below, above, region, .. } = *self.node(node);
+        let merges = |n: &Node<T>| matches!(n.state, State::Free { .. }) && n.region == region;
+        if merges(self.node(above)) {
+            stamp = stamp.max(self.unlink(above));
+            self.absorb_above(node);
+        }
+        if merges(self.node(below)) {
+            stamp = stamp.max(self.unlink(below));
+            self.absorb_above(below);
+            node = below;
+        }
+        self.link(node, stamp);
+    }
+
+    /// Cuts a node for `extent` out of the gap that holds it. The caller sets its state.
+    fn fill_gap(&mut self, extent: Extent) -> u32 {
+        if self.nodes.is_empty() {
+            let state = State::Gap;
+            self.nodes.push(Node { start: 0, len: !0, region: 0, below: NIL, above: NIL, state });
+            self.gaps.insert(0, 0);
+        }
+        let (&start, &gap) = self.gaps.range(..=extent.start).next_back().expect("a gap at 0");
+        assert!(
+            extent.start > 0 && extent.len > 0 && extent.end() <= start + self.node(gap).len,
+            "{extent:x?} overlaps a range that is already here"
+        );
+        let node = if start < extent.start {
+            self.split(gap, extent.start - start)
+        } else {
+            self.gaps.remove(&start);
+            gap
+        };
+        if self.node(node).len > extent.len {
+            let rest = self.split(node, extent.len);
+            self.gaps.insert(extent.end(), rest);
+        }
+        self.node_mut(node).region = extent.region;
+        node
+    }
+
+    /// Makes a node a gap, merged with the gaps beside it.
+    fn open_gap(&mut self, node: u32) -> Extent {
+        let extent = self.extent_of(node);
+        let Node { below, above, .. } = *self.node(node);
+        if matches!(self.node(above).state, State::Gap) {
+            self.gaps.remove(&extent.end());
+            self.absorb_above(node);
+        }
+        if matches!(self.node(below).state, State::Gap) {
+            self.absorb_above(below);
+        } else {
+            self.node_mut(node).state = State::Gap;
+            self.gaps.insert(extent.start, node);
+        }
+        extent
+    }
+
+    /// Shortens a node to `keep` bytes, and returns a new one, marked as a gap, for the rest.
+    #[inline]
+    fn split(&mut self, below: u32, keep: usize) -> u32 {
+        if self.spare == NIL {
+            self.add_spare();
+        }
+        let rest = self.spare;
+        let State::Spare { next } = self.node(rest).state else {
+            unreachable!("on the spare list")
+        };
+        self.spare = next;
+        let node = self.node_mut(below);
+        let Node { start, len, region, above, .. } = *node;
+        (node.len, node.above) = (keep, rest);
+        let (start, len) = (start + keep, len - keep);
+        *self.node_mut(rest) = Node { start, len, region, below, above, state: State::Gap };
+        self.node_mut(above).below = rest;
+        rest
+    }
+
+    #[cold]
+    fn add_spare(&mut self) {
+        if self.nodes.len() == self.nodes.capacity() {
+            // Doubling would leave up to half of a large table unused.
+            self.nodes.reserve_exact(self.nodes.len() / 4 + 4);
+        }
+        self.spare = u32::try_from(self.nodes.len()).expect("2^32 ranges need a terabyte");
+        let state = State::Spare { next: NIL };
+        self.nodes.push(Node { start: 0, len: 0, region: 0, below: NIL, above: NIL, state });
+    }
+
+    #[inline]
+    fn absorb_above(&mut self, node: u32) {
+        let (gone, next) = (self.node(node).above, self.spare);
+        let absorbed = self.node_mut(gone);
+        let Node { len, above, .. } = *absorbed;
+        absorbed.state = State::Spare { next };
+        self.spare = gone;
+        let grown = self.node_mut(node);
+        (grown.len, grown.above) = (grown.len + len, above);
+        self.node_mut(above).below = node;
+    }
+
+    #[inline]
+    fn link(&mut self, node: u32, stamp: u64) {
+        let len = self.node(node).len;
+        let next = self.bins.push(bin_of(len), node);
+        self.node_mut(node).state = State::Free { stamp, prev: NIL, next };
+        if let State::Free { prev, .. } = &mut self.node_mut(next).state {
+            *prev = node;
+        }
+        self.free_bytes += len;
+    }
+
+    /// Takes a free node off its list, and returns its stamp.
+    #[inline]
+    fn unlink(&mut self, node: u32) -> u64 {
+        let Node { len, state: State::Free { stamp, prev, next }, .. } = *self.node(node) else {
+            unreachable!("only free nodes are on a list")
+        };
+        if let State::Free { prev: link, .. } = &mut self.node_mut(next).state {
+            *link = prev;
+        }
+        match &mut self.node_mut(prev).state {
+            State::Free { next: link, .. } => *link = next,
+            _ => self.bins.pop(bin_of(len), next),
+        }
+        self.free_bytes -= len;
+        stamp
+    }
+
+    #[inline]
+    fn extent_of(&self, node: u32) -> Extent {
+        let Node { start, len, region, .. } = *self.node(node);
+        Extent { start, len, region }
+    }
+
+    #[inline]
+    fn node(&self, node: u32) -> &Node<T> {
+        &self.nodes[node as usize]
+    }
+
+    #[inline]
+    fn node_mut(&mut self, node: u32) -> &mut Node<T> {
+        &mut self.nodes[node as usize]
+    }
+}

@@ -1,0 +1,113 @@
+//! Figures about a pool, and about one allocation.
+
+use std::fmt;
+use std::sync::Arc;
+
+use bytesize::ByteSize;
+
+use crate::request::Residency;
+
+/// What a pool holds of each kind of memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[non_exhaustive]
+pub struct Stats {
+    /// Ordinary host memory.
+    pub pageable: Usage,
+    /// Page-locked host memory.
+    pub pinned: Usage,
+    /// The GPU's memory.
+    pub device: Usage,
+}
+
+/// What a pool holds of one kind of memory.
+///
+/// `live + padding + pending + cached = reserved` whenever no other thread is using the pool.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[non_exhaustive]
+pub struct Usage {
+    /// Allocated now, counted as requested.
+    pub live_bytes: usize,
+    /// What rounding and alignment add to the live bytes.
+    pub padding_bytes: usize,
+    /// Freed, but not yet reusable: queued work or a graph can still touch it, or a fence failed.
+    pub pending_bytes: usize,
+    /// Ready for reuse, an arena's unused room included.
+    pub cached_bytes: usize,
+    /// What the pool really holds of the driver's or the system's memory.
+    pub reserved_bytes: usize,
+    /// The most that was live at once. It is exact while one stream, thread or worker allocates,
+    /// and each further one can put it out by up to 4 MiB.
+    pub peak_live_bytes: usize,
+    /// The most that was reserved at once.
+    pub peak_reserved_bytes: usize,
+    /// The sum of all requests ever served. Memory is reused, so this can exceed the machine's.
+    pub total_requested_bytes: u64,
+    /// How many times a page was moved to another address, to stay within the memory that there is.
+    pub page_moves: u64,
+    /// The limit on reserved bytes, if one was set.
+    pub limit_bytes: Option<usize>,
+}
+
+impl fmt::Display for Stats {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:8}", "")?;
+        let titles =
+            ["live", "padding", "pending", "cached", "reserved", "peak live", "peak reserved"];
+        titles.iter().try_for_each(|title| write!(f, " {title:>13}"))?;
+        for (name, u) in
+            [("pageable", self.pageable), ("pinned", self.pinned), ("device", self.device)]
+        {
+            write!(f, "\n{name:8}")?;
+            let now =
+                [u.live_bytes, u.padding_bytes, u.pending_bytes, u.cached_bytes, u.reserved_bytes];
+            for bytes in now.into_iter().chain([u.peak_live_bytes, u.peak_reserved_bytes]) {
+                write!(f, " {:>13}", ByteSize(bytes as u64).to_string())?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A description of one live allocation.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[non_exhaustive]
+pub struct Allocation {
+    /// Its first address.
+    pub address: u64,
+    /// Its size as requested.
+    pub requested_bytes: usize,
+    /// Its size with padding.
+    pub reserved_bytes: usize,
+    /// Where it lives.
+    pub residency: Residency,
+    /// Who allocated it.
+    pub owner: Owner,
+    /// The tag that its request had.
+    pub tag: Option<&'static str>,
+}
+
+/// Who made an allocation.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize), serde(rename_all = "snake_case"))]
+#[non_exhaustive]
+pub enum Owner {
+    /// A caller that asked the pool itself for host memory.
+    Host,
+    /// A caller that asked the pool itself for device memory, on the stream with this handle.
+    Stream(u64),
+    /// A scope of the worker with this name.
+    Worker(Arc<str>),
+}
+
+impl fmt::Display for Owner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Host => f.pad("host"),
+            Self::Stream(handle) => f.pad(&format!("stream {handle:#x}")),
+            Self::Worker(name) => f.pad(name),
+        }
+    }
+}

@@ -1,0 +1,282 @@
+//! The memory of one stream, capture or thread, and the books on it.
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+
+use super::pending::{Parked, Pending};
+use super::shelf::{Claim, Label, Shelf};
+use super::{Gauge, Lease, Order, Shared, Store};
+use crate::backend::StreamKey;
+use crate::heap::Zone;
+use crate::order::{Need, Timeline, Wait};
+use crate::range::{Extent, Placed};
+use crate::stats::Usage;
+use crate::sync::{SpinGuard, SpinLock};
+
+/// Whom a lane serves.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Key(StreamKey, u64);
+
+impl Key {
+    const VACANT: Self = Self([u64::MAX; 2], 0);
+
+    #[inline]
+    pub(super) fn new(stream: StreamKey, capture: Option<u64>) -> Self {
+        Self(stream, capture.map_or(0, |id| id + 1))
+    }
+
+    /// Never 0.
+    #[inline]
+    pub(super) fn hash(self) -> u64 {
+        let mixed = self.0[0] ^ self.0[1].rotate_left(20) ^ self.1.rotate_left(40);
+        mixed.wrapping_mul(0x9E37_79B9_7F4A_7C15) | 1
+    }
+}
+
+/// Aligned so that no two lanes share a cache line, or a pair that the CPU fetches together.
+#[repr(align(128))]
+pub(super) struct Lane {
+    state: SpinLock<State>,
+    pub shared: Arc<Shared>,
+}
+
+/// `held = live + padding + pending + idle`, where `held` is all that the shelf has ranges for.
+pub(super) struct State {
+    key: Key,
+    /// `None` for a thread's lane. It changes only while `leases` is 0.
+    pub timeline: Option<Arc<Timeline>>,
+    /// How many leases point here, empty ones included.
+    pub leases: usize,
+    pub live: usize,
+    pub padding: usize,
+    pub total_requested: u64,
+    gauge: Gauge,
+    /// Set when the store's owner is gone, for the last lease to drop.
+    pub keep_alive: Option<Arc<Store>>,
+    /// The thread that last missed here.
+    pub user: u64,
+    pub shelf: Shelf,
+    pub pending: Pending,
+}
+
+impl Default for State {
+    fn default() -> Self {
+        let (leases, live, padding, total_requested, user) = Default::default();
+        let (timeline, gauge, keep_alive, shelf, pending) = Default::default();
+        let key = Key::VACANT;
+        Self {
+            key,
+            timeline,
+            leases,
+            live,
+            padding,
+            total_requested,
+            gauge,
+            keep_alive,
+            user,
+            shelf,
+            pending,
+        }
+    }
+}
+
+/// A free range that was taken off a lane.
+#[derive(Clone, Copy)]
+pub(super) struct Idle {
+    pub extent: Extent,
+    pub stamp: u64,
+    pub zone: Zone,
+}
+
+impl Lane {
+    pub(super) fn new(shared: Arc<Shared>) -> Self {
+        Self { state: SpinLock::default(), shared }
+    }
+
+    #[inline]
+    pub(super) fn lock(&self) -> SpinGuard<'_, State> {
+        self.state.lock()
+    }
+
+    /// The fast path.
+    #[inline]
+    pub(super) fn allocate(&self, key: Key, order: &Order) -> Option<Lease> {
+        let mut state = self.lock();
+        if state.key != key || order.len == 0 {
+            return None;
+        }
+        let placed = state.allocate(order, &self.shared)?;
+        let mut lease = Lease::empty(self, &mut state, order);
+        lease.fill(placed, order);
+        Some(lease)
+    }
+
+    /// An empty lease, if this is the lane for `key`.
+    pub(super) fn join(&self, key: Key, order: &Order) -> Option<Lease> {
+        let mut state = self.lock();
+        (state.key == key).then(|| Lease::empty(self, &mut state, order))
+    }
+
+    /// Puts a vacant lane to use.
+    pub(super) fn bind(&self, key: Key, timeline: Option<Arc<Timeline>>, order: &Order) -> Lease {
+        let mut state = self.lock();
+        (state.key, state.timeline) = (key, timeline);
+        Lease::empty(self, &mut state, order)
+    }
+
+    /// Makes the lane vacant, if it has nothing left, and returns its old state.
+    pub(super) fn vacate(&self) -> Option<State> {
+        let mut state = self.lock();
+        let busy = state.leases > 0 || state.shelf.idle_bytes() + state.pending.bytes() > 0;
+        if busy || state.key == Key::VACANT {
+            return None;
+        }
+        state.gauge.publish(0, &self.shared.totals);
+        let fresh = State { total_requested: state.total_requested, ..State::default() };
+        Some(std::mem::replace(&mut *state, fresh))
+    }
+
+    /// Frees the pending blocks whose waits are over. Under pressure it asks about each, and
+    /// otherwise only until one of each queue is still busy.
+    pub(super) fn settle(&self, need: Need, expedite: bool) {
+        let mut requeued = Vec::new();
+        let mut cursor = Some((0, 0));
+        while let Some((ticket, waits)) = cursor.and_then(|from| self.lock().pending.peek(from)) {
+            let was_unfenced = waits.iter().any(|wait| matches!(wait, Wait::Stream(_)));
+            let before = waits.len();
+            let waits: Vec<Wait> =
+                waits.into_iter().filter_map(|w| w.poll(need, expedite)).collect();
+            let (queue, place) = ticket;
+            let stuck = waits.first().is_some_and(|wait| wait.queue() == queue);
+            cursor = if stuck && need == Need::Thrift {
+                queue.checked_add(1).map(|next| (next, 0))
+            } else {
+                Some((queue, place + 1))
+            };
+            let lost = waits.iter().any(|wait| matches!(wait, Wait::Forever));
+            if waits.is_empty() {
+                let mut state = self.lock();
+                if let Some(Parked { claim, stamp, waits, .. }) = state.pending.take(ticket) {
+                    state.shelf.merge(claim, stamp);
+                    drop(state);
+                    drop(waits);
+                }
+            } else if waits.len() < before || was_unfenced || lost {
+                requeued.push((ticket, waits));
+            }
+        }
+        // After the pass, so that it meets no block twice.
+        for (ticket, mut waits) in requeued {
+            let mut state = self.lock();
+            if let Some(mut block) = state.pending.take(ticket) {
+                std::mem::swap(&mut block.waits, &mut waits);
+                let refused = state.pending.push(block);
+                drop(state);
+                drop(refused);
+            }
+        }
+    }
+
+    pub(super) fn tally(&self, usage: &mut Usage) {
+        let state = self.lock();
+        usage.live_bytes += state.live;
+        usage.padding_bytes += state.padding;
+        usage.pending_bytes += state.pending.bytes();
+        usage.total_requested_bytes += state.total_requested;
+        if state.is_held_by_graph() {
+            usage.pending_bytes += state.shelf.idle_bytes();
+        } else {
+            usage.cached_bytes += state.shelf.idle_bytes();
+        }
+    }
+
+    /// The `wanted` live blocks, each with its stream's handle.
+    pub(super) fn live(
+        &self,
+        wanted: impl Fn(Extent) -> bool,
+    ) -> Vec<(Extent, Label, Option<usize>)> {
+        let state = self.lock();
+        let handle = state.timeline.as_ref().map(|timeline| timeline.stream.raw.handle);
+        let live = state.shelf.live().filter(|&(extent, _)| wanted(extent));
+        live.map(|(extent, &label)| (extent, label, handle)).collect()
+    }
+}
+
+impl State {
+    #[inline]
+    pub(super) fn allocate(&mut self, order: &Order, shared: &Shared) -> Option<Placed> {
+        let placed = self.shelf.allocate(order)?;
+        self.count_in(order, shared);
+        Some(placed)
+    }
+
+    /// Takes in new memory, at whose start the ordered block then lies.
+    pub(super) fn adopt(
+        &mut self,
+        extent: Extent,
+        stamp: u64,
+        order: &Order,
+        shared: &Shared,
+    ) -> Placed {
+        let ranges = self.shelf.zone(order.zone);
+        let block = Extent { len: order.len, ..extent };
+        let id = ranges.insert_used(block, Some(order.label));
+        if let Some(rest) = extent.with_bounds(block.end(), extent.end()) {
+            ranges.insert(rest, stamp);
+        }
+        self.count_in(order, shared);
+        self.gauge.publish(self.live, &shared.totals);
+        Placed { id, start: block.start, stamp }
+    }
+
+    #[inline]
+    fn count_in(&mut self, order: &Order, shared: &Shared) {
+        self.live += order.label.requested;
+        self.padding += order.len - order.label.requested;
+        self.total_requested = self.total_requested.wrapping_add(order.label.requested as u64);
+        self.gauge.rose_to(self.live, &shared.totals);
+    }
+
+    /// Ends a block's life, and returns its extent.
+    #[inline]
+    pub(super) fn count_out(&mut self, claim: &Claim, shared: &Shared) -> Extent {
+        let (extent, requested) = self.shelf.unlabel(claim);
+        self.live -= requested;
+        self.padding -= extent.len - requested;
+        self.gauge.fell_to(self.live, &shared.totals);
+        extent
+    }
+
+    pub(super) fn is_held_by_graph(&self) -> bool {
+        self.timeline.as_ref().is_some_and(|timeline| timeline.is_held_by_graph())
+    }
+
+    /// The highest stamp among the free ranges of about `min_len` or more.
+    pub(super) fn newest_idle(&mut self, min_len: usize) -> Option<u64> {
+        self.shelf.flush();
+        let newest =
+            |zone| self.shelf.zone(zone).free_ranges(min_len).map(|(_, stamp)| stamp).max();
+        Zone::ALL.map(newest).into_iter().max()?
+    }
+
+    /// Takes off the free ranges of about `min_len` or more whose stamps are at most `up_to`.
+    pub(super) fn drain(&mut self, min_len: usize, up_to: u64) -> Vec<Idle> {
+        self.shelf.flush();
+        let of_zone =
+            |zone| tagged(self.shelf.zone(zone).drain(min_len, |stamp| stamp <= up_to), zone);
+        Zone::ALL.into_iter().flat_map(of_zone).collect()
+    }
+
+    /// Takes off the free ranges of one zone that new memory could extend.
+    pub(super) fn drain_edges(&mut self, zone: Zone) -> Vec<Idle> {
+        tagged(self.shelf.zone(zone).drain_edges(), zone).collect()
+    }
+
+    pub(super) fn put_back(&mut self, idle: Idle) {
+        self.shelf.zone(idle.zone).insert(idle.extent, idle.stamp);
+    }
+}
+
+fn tagged(ranges: Vec<(Extent, u64)>, zone: Zone) -> impl Iterator<Item = Idle> {
+    ranges.into_iter().map(move |(extent, stamp)| Idle { extent, stamp, zone })
+}

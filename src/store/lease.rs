@@ -1,0 +1,222 @@
+//! The ownership of one block.
+
+use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use once_cell::race::OnceBox;
+
+use super::lane::{Lane, State};
+use super::pending::Parked;
+use super::shelf::{Claim, Label};
+use super::{Order, Shared, Store, close};
+use crate::backend::{Fence, RawStream};
+use crate::error::Result;
+use crate::order::{CLEAN, Intent, Proof, Timeline, Use, Uses, Wait};
+use crate::range::{GRAIN, Placed};
+use crate::request::Residency;
+use crate::stats::Allocation;
+
+/// A block, which goes back to its lane on drop.
+///
+/// Counting references to the store would double the atomic operations on the fast path. Instead
+/// each lane counts its leases under its own lock, and while that count is above zero:
+///
+/// - the store is alive, held by its owner or else by the lane's `keep_alive`;
+/// - so the lane is, which only the store's drop frees;
+/// - and the lane's timeline does not change.
+pub(crate) struct Lease {
+    lane: NonNull<Lane>,
+    timeline: Option<NonNull<Timeline>>,
+    address: usize,
+    /// As requested.
+    len: usize,
+    /// The stamp with which the block was last freed.
+    inherited: u64,
+    /// `None` for an empty block.
+    claim: Option<Claim>,
+    /// Made on the first use by a stream. It is dropped by hand, to keep that off the fast path.
+    uses: ManuallyDrop<OnceBox<Uses>>,
+}
+
+// SAFETY: the pointers stand for shared references to a `Lane` and a `Timeline`, which are `Sync`.
+unsafe impl Send for Lease where Timeline: Sync {}
+// SAFETY: as above.
+unsafe impl Sync for Lease where Timeline: Sync {}
+
+impl Lease {
+    /// `state` is that of `lane`.
+    #[inline]
+    pub(super) fn empty(lane: &Lane, state: &mut State, order: &Order) -> Self {
+        state.leases += 1;
+        Self {
+            lane: NonNull::from(lane),
+            timeline: state.timeline.as_deref().map(NonNull::from),
+            // An empty host slice must be aligned and not null. cudarc's empty buffers are null.
+            address: if state.timeline.is_some() { 0 } else { order.align },
+            len: 0,
+            inherited: CLEAN,
+            claim: None,
+            uses: ManuallyDrop::new(OnceBox::new()),
+        }
+    }
+
+    #[inline]
+    pub(super) fn fill(&mut self, placed: Placed, order: &Order) {
+        (self.address, self.len) = (placed.start, order.label.requested);
+        self.inherited = placed.stamp;
+        self.claim = Some(Claim { zone: order.zone, id: placed.id });
+    }
+
+    #[inline]
+    pub(super) fn lane(&self) -> &Lane {
+        // SAFETY: this lease is counted, so the lane is alive.
+        unsafe { self.lane.as_ref() }
+    }
+
+    /// The timeline of a device block's own stream.
+    #[inline]
+    pub(crate) fn home(&self) -> Option<&Timeline> {
+        // SAFETY: this lease is counted, so the lane still holds this timeline.
+        self.timeline.map(|timeline| unsafe { timeline.as_ref() })
+    }
+
+    #[inline]
+    pub(crate) fn shared(&self) -> &Shared {
+        &self.lane().shared
+    }
+
+    #[inline]
+    pub(crate) fn address(&self) -> usize {
+        self.address
+    }
+
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub(crate) fn residency(&self) -> Residency {
+        self.shared().residency
+    }
+
+    /// An empty block has no tag or worker, and a forked child cannot look them up.
+    pub(crate) fn describe(&self) -> Allocation {
+        let claim = self.claim.as_ref().filter(|_| !self.shared().birth.is_inherited());
+        let known = claim.and_then(|claim| {
+            let mut state = self.lane().lock();
+            Some((state.shelf.extent(claim).len, (*state.shelf.label_mut(claim))?))
+        });
+        let unknown =
+            (self.len.next_multiple_of(GRAIN), Label { requested: self.len, tag: None, worker: 0 });
+        let (len, label) = known.unwrap_or(unknown);
+        self.shared().describe(
+            self.address,
+            len,
+            label,
+            self.home().map(|home| home.stream.raw.handle),
+        )
+    }
+
+    /// Orders work that is about to be queued: see [`Uses::begin`]. A copy is done with pageable
+    /// memory when its call returns, so that needs no order.
+    pub(crate) fn begin(&self, next: Use) -> Result<Option<Fence>> {
+        self.shared().birth.check()?;
+        let (Some(driver), Some(_)) = (&self.shared().driver, &self.claim) else { return Ok(None) };
+        self.uses().begin(driver, self.home(), next)
+    }
+
+    /// Work whose caller can record a fence gets one, unless the home stream is the program's only one.
+    pub(crate) fn proof_for(
+        &self,
+        stream: RawStream,
+        is_alone: impl FnOnce() -> bool,
+    ) -> Proof<'_> {
+        match self.home() {
+            Some(home) if home.stream.raw == stream && is_alone() => {
+                Proof::Lazy(home.stream.handle())
+            }
+            _ => Proof::Promised,
+        }
+    }
+
+    /// Says that work may have been queued with no fence after it.
+    pub(crate) fn lose_track(&self) {
+        if !self.shared().birth.is_inherited() {
+            self.uses().lose_track();
+        }
+    }
+
+    /// Blocks until the CPU may use the block with `intent`.
+    #[inline]
+    pub(crate) fn wait_for_host(&self, intent: Intent) -> Result<()> {
+        self.shared().birth.check()?;
+        let Some(uses) = self.uses.get() else { return Ok(()) };
+        uses.fences_for_host(intent)?.iter().try_for_each(|fence| fence.wait())?;
+        if intent == Intent::Exclusive {
+            uses.forget_finished();
+        }
+        Ok(())
+    }
+
+    fn uses(&self) -> &Uses {
+        self.uses.get_or_init(|| Box::new(Uses::new(self.inherited)))
+    }
+
+    /// Ends the lease under the lane's lock. Once that is released, another thread may free the lane.
+    #[inline]
+    fn give_back(&mut self, put: impl FnOnce(&mut State, Claim, &Shared)) -> Option<Arc<Store>> {
+        let claim = self.claim.take();
+        let lane = self.lane();
+        let mut state = lane.lock();
+        if let Some(claim) = claim {
+            put(&mut state, claim, &lane.shared);
+        }
+        state.leases -= 1;
+        if state.keep_alive.is_some() && state.leases == 0 { state.keep_alive.take() } else { None }
+    }
+
+    /// The free of a block that streams have used, or whose own stream cannot be fenced later.
+    #[inline(never)]
+    fn give_back_fenced(&mut self) -> Option<Arc<Store>> {
+        let uses = std::mem::take(&mut *self.uses);
+        let (mut waits, mut stamp) = (Vec::<Wait>::new(), CLEAN);
+        if self.claim.is_some() {
+            waits = Uses::waits_at_free(uses.get(), self.home());
+            stamp = self.home().map_or(CLEAN, Timeline::stamp_free);
+        }
+        drop(uses);
+        self.give_back(|state, claim, shared| {
+            let extent = state.count_out(&claim, shared);
+            if waits.is_empty() {
+                state.shelf.free(claim, extent, stamp);
+            } else {
+                let parked =
+                    Parked { claim, len: extent.len, stamp, waits: std::mem::take(&mut waits) };
+                waits = state.pending.push(parked);
+            }
+        })
+    }
+}
+
+impl Drop for Lease {
+    #[inline]
+    fn drop(&mut self) {
+        if self.shared().birth.is_inherited() {
+            return;
+        }
+        let orphaned = if self.uses.get().is_some() || self.home().is_some_and(|home| home.eager) {
+            self.give_back_fenced()
+        } else {
+            let stamp = self.home().map_or(CLEAN, Timeline::now);
+            self.give_back(|state, claim, shared| {
+                let extent = state.count_out(&claim, shared);
+                state.shelf.free(claim, extent, stamp);
+            })
+        };
+        if let Some(store) = orphaned {
+            close::release_after_drop(store);
+        }
+    }
+}

@@ -1,0 +1,248 @@
+//! One kind of memory, shared out to streams or threads. Each of the three pools is a [`Store`].
+//!
+//! A request goes to its stream's or thread's [`Lane`], and a warm one ends there, under that lane's
+//! lock alone. A miss climbs the ladder in [`refill`]. The answer is a [`Lease`], whose drop gives
+//! the range back to the same lane.
+
+mod assemble;
+mod close;
+mod gauge;
+mod lane;
+mod lease;
+mod pending;
+mod reclaim;
+mod refill;
+mod roster;
+mod shelf;
+mod table;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub(crate) use close::StoreOwner;
+pub(crate) use gauge::{Gauge, Totals};
+pub(crate) use lease::Lease;
+pub(crate) use roster::{Enrolment, Roster};
+
+use crate::backend::{AnyStream, Capture, Driver};
+use crate::error::{Error, Result};
+use crate::heap::{Heap, Zone};
+use crate::order::{Need, Stream, Timeline};
+use crate::process::{Birth, thread_id};
+use crate::range::{Extent, GRAIN};
+use crate::request::{Request, Residency};
+use crate::stats::{Allocation, Owner, Usage};
+use lane::Key;
+use shelf::Label;
+use table::Table;
+
+/// Blocks under this size are *small*: a lane gets memory for them by the span, and remembers the
+/// ones freed last.
+const SMALL: usize = 1 << 20;
+/// Threads share this many lanes of host memory, in turn.
+const THREAD_LANES: u64 = 64;
+
+pub(crate) struct Store {
+    shared: Arc<Shared>,
+    lanes: Table,
+    pub heap: Heap,
+    waiting: Waiting,
+}
+
+/// How long a request that does not fit may wait.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Waiting {
+    /// For anything that another thread or stream could free.
+    pub timeout: Duration,
+    /// For blocks that are freed already, if they would be enough.
+    pub grace: Duration,
+}
+
+/// What a store's lanes, and through them its leases, need of it.
+pub(crate) struct Shared {
+    pub residency: Residency,
+    /// `None` for pageable memory.
+    pub driver: Option<Arc<dyn Driver>>,
+    pub birth: Birth,
+    pub totals: Totals,
+    pub roster: Arc<Roster>,
+}
+
+/// A valid request, as the lanes see it.
+#[derive(Clone, Copy)]
+struct Order {
+    /// The size rounded up to the grain.
+    len: usize,
+    align: usize,
+    zone: Zone,
+    label: Label,
+}
+
+impl Store {
+    pub(crate) fn new(
+        residency: Residency,
+        driver: Option<Arc<dyn Driver>>,
+        heap: Heap,
+        waiting: Waiting,
+        roster: Arc<Roster>,
+    ) -> Self {
+        let shared =
+            Shared { residency, driver, birth: Birth::now(), totals: Totals::default(), roster };
+        Self { shared: Arc::new(shared), lanes: Table::default(), heap, waiting }
+    }
+
+    pub(crate) fn shared(&self) -> &Shared {
+        &self.shared
+    }
+
+    /// Host memory, from the calling thread's lane.
+    #[inline]
+    pub(crate) fn lease_to_thread(&self, request: &Request) -> Result<Lease> {
+        let zone = if request.write_combined { Zone::Combined } else { Zone::Main };
+        let order = self.order(request, zone)?;
+        match self.lanes.allocate(thread_key(), &order) {
+            Some(lease) => Ok(lease),
+            None => self.lease_slowly(None, order),
+        }
+    }
+
+    /// Device memory, from the stream's lane.
+    #[inline]
+    pub(crate) fn lease_to_stream(
+        &self,
+        stream: &dyn AnyStream,
+        request: &Request,
+    ) -> Result<Lease> {
+        let zone = if request.size < SMALL { Zone::Small } else { Zone::Main };
+        let order = self.order(request, zone)?;
+        if !stream.may_be_capturing()
+            && let Some(lease) = self.lanes.allocate(Key::new(stream.key(), None), &order)
+        {
+            return Ok(lease);
+        }
+        self.lease_slowly(Some(stream), order)
+    }
+
+    /// Room for an arena to carve up. It counts as padding until the arena says otherwise.
+    pub(crate) fn lease_chunk(&self, request: &Request) -> Result<Lease> {
+        let mut order = self.order(request, Zone::Main)?;
+        order.label.requested = 0;
+        let warm = self.lanes.allocate(thread_key(), &order);
+        warm.map_or_else(|| self.lease_slowly(None, order), Ok)
+    }
+
+    #[inline]
+    fn order(&self, request: &Request, zone: Zone) -> Result<Order> {
+        request.validate()?;
+        self.shared.birth.check()?;
+        let label = Label { requested: request.size, tag: request.tag, worker: request.worker };
+        Ok(Order { len: request.size.next_multiple_of(GRAIN), align: request.align, zone, label })
+    }
+
+    #[cold]
+    fn lease_slowly(&self, stream: Option<&dyn AnyStream>, order: Order) -> Result<Lease> {
+        let mut lease = self.join_lane(stream, &order)?;
+        if order.len > 0 {
+            let placed = self.refill(lease.lane(), &order)?;
+            lease.fill(placed, &order);
+        }
+        Ok(lease)
+    }
+
+    /// An empty lease on the lane of the stream, or else of the thread. While it lasts, the lane
+    /// cannot be retired.
+    fn join_lane(&self, stream: Option<&dyn AnyStream>, order: &Order) -> Result<Lease> {
+        let (Some(stream), Some(driver)) = (stream, &self.shared.driver) else {
+            return self.lanes.join(thread_key(), order, &self.shared, || Ok(None));
+        };
+        let raw = driver.identify(stream.stream())?;
+        if raw.context != driver.context() {
+            return Err(Error::WrongContext);
+        }
+        // A capture has a lane of its own, all of whose memory stays with the graph.
+        let graph = match driver.capture(raw)? {
+            Capture::On(graph) => Some(graph),
+            Capture::Off | Capture::Blocked => None,
+        };
+        if self.lanes.is_due_for_sweep() {
+            self.sweep_abandoned();
+        }
+        let key = Key::new(stream.key(), graph.as_ref().map(|graph| graph.id));
+        self.lanes.join(key, order, &self.shared, || {
+            Ok(Some(Arc::new(Timeline::new(Stream::hold(driver, stream)?, graph))))
+        })
+    }
+
+    /// Makes sure that `bytes` are mapped and idle in one piece, where any lane can take them.
+    /// `touch` sees them first.
+    pub(crate) fn reserve(
+        &self,
+        stream: Option<&dyn AnyStream>,
+        request: &Request,
+        touch: impl FnOnce(Extent),
+    ) -> Result<()> {
+        let zone = if request.write_combined { Zone::Combined } else { Zone::Main };
+        let order = self.order(request, zone)?;
+        let lease = self.join_lane(stream, &order)?;
+        if order.len > 0 {
+            self.stock_up(lease.lane(), &order, touch)?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn usage(&self) -> Usage {
+        if !self.shared.birth.is_inherited() {
+            self.lanes.iter().for_each(|lane| lane.settle(Need::Thrift, false));
+        }
+        self.tally()
+    }
+
+    /// The figures as they stand, without asking the driver what has finished.
+    fn tally(&self) -> Usage {
+        let mut usage = Usage::default();
+        if self.shared.birth.is_inherited() {
+            return usage;
+        }
+        self.lanes.iter().for_each(|lane| lane.tally(&mut usage));
+        self.heap.tally(&mut usage);
+        let peak = self.shared.totals.peak().min(usage.peak_reserved_bytes);
+        usage.peak_live_bytes = peak.max(usage.live_bytes);
+        usage
+    }
+
+    /// The live blocks whose extents are `wanted`. It looks at every one.
+    pub(crate) fn live(&self, wanted: impl Fn(Extent) -> bool) -> Vec<Allocation> {
+        if self.shared.birth.is_inherited() {
+            return Vec::new();
+        }
+        let found = self.lanes.iter().flat_map(|lane| lane.live(&wanted));
+        found
+            .map(|(extent, label, home)| {
+                self.shared.describe(extent.start, extent.len, label, home)
+            })
+            .collect()
+    }
+
+    pub(crate) fn locate(&self, address: u64) -> Option<Allocation> {
+        self.live(|extent| (extent.start as u64..extent.end() as u64).contains(&address)).pop()
+    }
+}
+
+impl Shared {
+    fn describe(&self, start: usize, len: usize, label: Label, home: Option<usize>) -> Allocation {
+        let owner = self.roster.name(label.worker).map(Owner::Worker);
+        Allocation {
+            address: start as u64,
+            requested_bytes: label.requested,
+            reserved_bytes: len,
+            residency: self.residency,
+            owner: owner.or(home.map(|handle| Owner::Stream(handle as u64))).unwrap_or(Owner::Host),
+            tag: label.tag,
+        }
+    }
+}
+
+#[inline]
+fn thread_key() -> Key {
+    Key::new([thread_id() % THREAD_LANES, 0], None)
+}

@@ -1,0 +1,60 @@
+//! Freed blocks that work on other streams, or a graph, can still touch.
+#![forbid(unsafe_code)]
+
+use std::collections::BTreeMap;
+
+use super::shelf::Claim;
+use crate::order::Wait;
+
+/// A queue, and a place in it.
+pub(super) type Ticket = (u64, u64);
+
+pub(super) struct Parked {
+    pub claim: Claim,
+    pub len: usize,
+    pub stamp: u64,
+    /// Never empty.
+    pub waits: Vec<Wait>,
+}
+
+/// A block queues for the first thing that it waits for. So a stuck stream holds back only its own
+/// blocks, and costs one query however many they are.
+#[derive(Default)]
+pub(super) struct Pending {
+    blocks: BTreeMap<Ticket, Parked>,
+    issued: u64,
+    bytes: usize,
+    quarantined_bytes: usize,
+}
+
+impl Pending {
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes + self.quarantined_bytes
+    }
+
+    pub(super) fn quarantined_bytes(&self) -> usize {
+        self.quarantined_bytes
+    }
+
+    /// Returns the waits of a block that goes into quarantine, to be dropped outside the lane's lock.
+    pub(super) fn push(&mut self, block: Parked) -> Vec<Wait> {
+        if block.waits.iter().any(|wait| matches!(wait, Wait::Forever)) {
+            // Its claim is dropped, so its range stays allocated for good.
+            self.quarantined_bytes += block.len;
+            return block.waits;
+        }
+        self.issued += 1;
+        self.bytes += block.len;
+        self.blocks.insert((block.waits[0].queue(), self.issued), block);
+        Vec::new()
+    }
+
+    /// The first block from `ticket` on, and a copy of its waits to poll outside the lane's lock.
+    pub(super) fn peek(&self, ticket: Ticket) -> Option<(Ticket, Vec<Wait>)> {
+        self.blocks.range(ticket..).next().map(|(&ticket, block)| (ticket, block.waits.clone()))
+    }
+
+    pub(super) fn take(&mut self, ticket: Ticket) -> Option<Parked> {
+        self.blocks.remove(&ticket).inspect(|block| self.bytes -= block.len)
+    }
+}

@@ -1,0 +1,169 @@
+//! What a request does when its lane has nothing that fits. It stops at the first rung that works.
+//!
+//! 1. The lane's own pending blocks, where their waits are over.
+//! 2. The heap's stock.
+//! 3. The completed memory of lanes that are not at work.
+//! 4. New pages, or a new segment.
+//!
+//! If the limit or the driver allows no more, the request is under *pressure*.
+//!
+//! 5. The completed memory of all lanes, moving idle pages if it is not in one piece.
+//! 6. Memory that other streams have freed but may still be using, after a wait on the GPU.
+//! 7. Giving idle segments back, to make room for one of the right size.
+//! 8. Waiting for more to be freed, if the pool has a timeout and that could help.
+#![forbid(unsafe_code)]
+
+use std::time::Duration;
+
+use super::assemble::{Grant, Reach};
+use super::lane::Lane;
+use super::{Order, SMALL, Store};
+use crate::error::{Error, OutOfMemory, Result};
+use crate::heap::Backing;
+use crate::order::{CLEAN, Need};
+use crate::process::thread_id;
+use crate::range::{Extent, GRAIN, Placed};
+use crate::sync::Patience;
+
+/// A lane takes memory for small blocks in spans of an eighth of what it has live, within these.
+const SPAN: (usize, usize) = (64 << 10, 1 << 20);
+/// A segment cannot move, so a request that needs one back gives its work this long to finish.
+const SEGMENT_GRACE: Duration = Duration::from_secs(1);
+
+impl Store {
+    pub(super) fn refill(&self, lane: &Lane, order: &Order) -> Result<Placed> {
+        lane.lock().user = thread_id();
+        if order.len > self.heap.ceiling() {
+            return Err(self.out_of_memory(order, self.heap.limit.is_some_and(|l| order.len > l)));
+        }
+        let mut patience = Patience::new(self.waiting.timeout);
+        let mut grace = None;
+        let mut waiting = false;
+        loop {
+            lane.settle(Need::Thrift, waiting);
+            if let Some(placed) = self.reuse(lane, order) {
+                return Ok(placed);
+            }
+            let mut backing = self.heap.backing();
+            // Whoever had the backing before may have left enough.
+            let placed = self.reuse(lane, order).or_else(|| {
+                self.reclaim_spare(&backing, lane);
+                self.reuse(lane, order)
+            });
+            if let Some(placed) = placed {
+                return Ok(placed);
+            }
+            let mut grant =
+                self.grow(&mut backing, lane, self.span(lane, order), order, Reach::Edges)?;
+            let mut busy = false;
+            if grant.is_none() {
+                // A lane whose fences fail keeps its memory. The others may still have enough.
+                busy = self.reclaim_all(&backing, waiting).unwrap_or(false);
+                grant = self.squeeze(&mut backing, lane, order)?;
+            }
+            if let Some((extent, stamp)) = grant {
+                return Ok(lane.lock().adopt(extent, stamp, order, &self.shared));
+            }
+
+            let at_limit = !backing.exhausted && self.heap.limit == Some(self.heap.ceiling());
+            let ceiling =
+                if backing.exhausted { self.heap.reserved() } else { self.heap.ceiling() };
+            let for_segments = if backing.has_segments() { SEGMENT_GRACE } else { Duration::ZERO };
+            drop(backing);
+            let grace =
+                grace.get_or_insert_with(|| Patience::new(self.waiting.grace.max(for_segments)));
+            let (own, all) = self.in_the_way();
+            waiting = order.len + own <= ceiling && patience.pause()
+                || busy && order.len + all <= ceiling && grace.pause();
+            if !waiting {
+                return Err(self.out_of_memory(order, at_limit));
+            }
+        }
+    }
+
+    /// Rungs 1 and 2, which make no slow call and wait for none.
+    fn reuse(&self, lane: &Lane, order: &Order) -> Option<Placed> {
+        let mut state = lane.lock();
+        state.shelf.flush();
+        if let Some(placed) = state.allocate(order, &self.shared) {
+            return Some(placed);
+        }
+        drop(state);
+        let span = self.span(lane, order);
+        // A planner holds the stock while it has this lane's ranges on loan.
+        let mut stock = self.heap.stock.lock();
+        let mut state = lane.lock();
+        state.allocate(order, &self.shared).or_else(|| {
+            let extent = [span, order.len]
+                .into_iter()
+                .find_map(|len| stock.take(len, order.align, order.zone))?;
+            Some(state.adopt(extent, CLEAN, order, &self.shared))
+        })
+    }
+
+    fn span(&self, lane: &Lane, order: &Order) -> usize {
+        if order.len >= SMALL {
+            return order.len;
+        }
+        (lane.lock().live / 8).clamp(SPAN.0, SPAN.1).next_multiple_of(GRAIN).max(order.len)
+    }
+
+    /// Rungs 5 to 7.
+    fn squeeze(&self, backing: &mut Backing, lane: &Lane, order: &Order) -> Result<Option<Grant>> {
+        for reach in [Reach::Own, Reach::Everyone] {
+            // The first try may be the one to learn that the driver has run out.
+            let was_exhausted = backing.exhausted;
+            let mut grant = self.grow(backing, lane, order.len, order, reach)?;
+            if grant.is_none() && backing.exhausted != was_exhausted {
+                grant = self.grow(backing, lane, order.len, order, reach)?;
+            }
+            if grant.is_some() {
+                return Ok(grant);
+            }
+        }
+        if backing.is_paged(order.zone) && !backing.has_segments() {
+            return Ok(None);
+        }
+        backing.release_idle()?;
+        self.grow(backing, lane, order.len, order, Reach::Everyone)
+    }
+
+    /// Gets memory as a request would, and leaves it in stock.
+    pub(super) fn stock_up(
+        &self,
+        lane: &Lane,
+        order: &Order,
+        touch: impl FnOnce(Extent),
+    ) -> Result<()> {
+        let order = Order { label: super::Label { requested: 0, ..order.label }, ..*order };
+        let Placed { id, stamp, .. } = self.refill(lane, &order)?;
+        let claim = super::shelf::Claim { zone: order.zone, id };
+        let extent = lane.lock().count_out(&claim, &self.shared);
+        touch(extent);
+        lane.lock().shelf.merge(claim, stamp);
+        self.heap.stock.lock().prepaid = true;
+        let _backing = self.heap.backing();
+        self.reclaim(lane, 0, Need::Thrift, false).map(drop)
+    }
+
+    /// The bytes that nobody will free while this thread waits, and those that queued work's end
+    /// will not.
+    fn in_the_way(&self) -> (usize, usize) {
+        let (mut own, mut all) = (self.heap.stuck(), self.heap.stuck());
+        for lane in self.lanes.iter() {
+            let state = lane.lock();
+            let (live, lost) = (state.live + state.padding, state.pending.quarantined_bytes());
+            own += lost + if state.user == thread_id() { live } else { 0 };
+            all +=
+                lost + live + if state.is_held_by_graph() { state.shelf.idle_bytes() } else { 0 };
+        }
+        (own, all)
+    }
+
+    fn out_of_memory(&self, order: &Order, at_limit: bool) -> Error {
+        let requested_bytes =
+            if order.label.requested > 0 { order.label.requested } else { order.len };
+        let (residency, usage) = (self.shared.residency, self.tally());
+        Error::OutOfMemory(Box::new(OutOfMemory { residency, requested_bytes, usage, at_limit }))
+    }
+}

@@ -1,0 +1,126 @@
+//! The ranges of one lane: allocated, recently freed, and free.
+#![forbid(unsafe_code)]
+
+use super::{Order, SMALL};
+use crate::heap::Zone;
+use crate::range::{Extent, GRAIN, Placed, RangeId, Ranges};
+
+/// What is known of a live block.
+#[derive(Clone, Copy)]
+pub(super) struct Label {
+    pub requested: usize,
+    pub tag: Option<&'static str>,
+    /// The worker's number in the pool's roster, or 0.
+    pub worker: u32,
+}
+
+/// An allocated range of a shelf.
+pub(super) struct Claim {
+    pub zone: Zone,
+    pub id: RangeId,
+}
+
+const RECENT: usize = if cfg!(loom) { 2 } else { 32 };
+
+/// Programs ask for the same few sizes again and again. So the small block freed last of each size
+/// stays whole, and serves the next request for just that size with no splitting or merging. There
+/// are no size classes: nothing is rounded beyond the grain.
+#[derive(Default)]
+pub(super) struct Shelf {
+    /// A range that is allocated here, but has no label, is recent or pending.
+    zones: [Ranges<Option<Label>>; Zone::ALL.len()],
+    recent: [Option<Recent>; RECENT],
+    recent_bytes: usize,
+}
+
+struct Recent {
+    claim: Claim,
+    start: usize,
+    len: usize,
+    stamp: u64,
+}
+
+#[inline]
+fn recent_slot(len: usize) -> usize {
+    // Fibonacci hashing, since the common sizes are powers of two.
+    ((len / GRAIN) as u32).wrapping_mul(0x9E37_79B1) as usize >> (32 - RECENT.ilog2())
+}
+
+impl Shelf {
+    #[inline]
+    pub(super) fn allocate(&mut self, order: &Order) -> Option<Placed> {
+        let Order { len, align, zone, label } = *order;
+        let fits =
+            |r: &mut Recent| r.len == len && r.claim.zone == zone && r.start & (align - 1) == 0;
+        let Some(Recent { claim, start, stamp, .. }) = self.recent[recent_slot(len)].take_if(fits)
+        else {
+            return self.split_off(order);
+        };
+        self.recent_bytes -= len;
+        *self.label_mut(&claim) = Some(label);
+        Some(Placed { id: claim.id, start, stamp })
+    }
+
+    #[inline(never)]
+    fn split_off(&mut self, order: &Order) -> Option<Placed> {
+        self.zones[order.zone as usize].allocate(order.len, order.align, Some(order.label))
+    }
+
+    /// Takes the label off a block, and returns it with the block's extent.
+    #[inline]
+    pub(super) fn unlabel(&mut self, claim: &Claim) -> (Extent, usize) {
+        let requested = self.label_mut(claim).take().map_or(0, |label| label.requested);
+        (self.extent(claim), requested)
+    }
+
+    #[inline]
+    pub(super) fn free(&mut self, claim: Claim, Extent { start, len, .. }: Extent, stamp: u64) {
+        if len >= SMALL {
+            return self.merge(claim, stamp);
+        }
+        self.recent_bytes += len;
+        let newer = Recent { claim, start, len, stamp };
+        if let Some(older) = self.recent[recent_slot(len)].replace(newer) {
+            self.recent_bytes -= older.len;
+            self.merge(older.claim, older.stamp);
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn merge(&mut self, claim: Claim, stamp: u64) {
+        self.zones[claim.zone as usize].free(claim.id, stamp);
+    }
+
+    /// Merges the recent blocks into the free ranges.
+    pub(super) fn flush(&mut self) {
+        for slot in 0..RECENT {
+            if let Some(Recent { claim, stamp, .. }) = self.recent[slot].take() {
+                self.merge(claim, stamp);
+            }
+        }
+        self.recent_bytes = 0;
+    }
+
+    pub(super) fn idle_bytes(&self) -> usize {
+        self.recent_bytes + self.zones.iter().map(Ranges::free_bytes).sum::<usize>()
+    }
+
+    pub(super) fn zone(&mut self, zone: Zone) -> &mut Ranges<Option<Label>> {
+        &mut self.zones[zone as usize]
+    }
+
+    #[inline]
+    pub(super) fn extent(&self, claim: &Claim) -> Extent {
+        self.zones[claim.zone as usize].extent(&claim.id)
+    }
+
+    #[inline]
+    pub(super) fn label_mut(&mut self, claim: &Claim) -> &mut Option<Label> {
+        self.zones[claim.zone as usize].value_mut(&claim.id)
+    }
+
+    pub(super) fn live(&self) -> impl Iterator<Item = (Extent, &Label)> {
+        let used = self.zones.iter().flat_map(Ranges::used);
+        used.filter_map(|(extent, label)| Some((extent, label.as_ref()?)))
+    }
+}

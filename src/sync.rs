@@ -1,0 +1,225 @@
+//! Every lock and atomic in the crate, so that `--cfg loom` can swap in the model checker's.
+
+use std::time::Duration;
+
+pub(crate) use std::sync::atomic::Ordering;
+
+#[cfg(not(loom))]
+pub(crate) use {
+    parking_lot::{Mutex, MutexGuard},
+    spin::{SpinGuard, SpinLock},
+    std::sync::OnceLock,
+    std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize},
+    std::thread_local,
+};
+
+#[cfg(loom)]
+pub(crate) use {
+    loom::sync::MutexGuard,
+    loom::sync::MutexGuard as SpinGuard,
+    loom::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize},
+    loom::thread_local,
+    modelled::{Mutex, Mutex as SpinLock, OnceLock},
+};
+
+/// Primitives that loom does not see, on purpose: for statics, which it cannot model, and for the
+/// backends, whose calls are single steps of a model just as a real driver's are.
+pub(crate) mod unmodelled {
+    pub(crate) use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
+    pub(crate) use std::sync::OnceLock;
+    pub(crate) use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+}
+
+/// Paces a polling loop: short sleeps at first, longer ones later, and an end.
+pub(crate) struct Patience {
+    #[cfg(not(loom))]
+    started: std::time::Instant,
+    timeout: Duration,
+    pause: Duration,
+}
+
+impl Patience {
+    pub(crate) fn new(timeout: Duration) -> Self {
+        Self {
+            #[cfg(not(loom))]
+            started: std::time::Instant::now(),
+            timeout,
+            pause: Duration::from_micros(10),
+        }
+    }
+
+    /// Sleeps a little, or returns false if the time is up.
+    #[cfg(not(loom))]
+    pub(crate) fn pause(&mut self) -> bool {
+        let waited = self.started.elapsed();
+        let left = self.timeout.saturating_sub(waited);
+        if left.is_zero() {
+            return false;
+        }
+        std::thread::sleep(self.pause.min(left));
+        // Oversleeping then costs a small share of the wait, however long that is.
+        self.pause = self.pause.max(waited / 16).min(Duration::from_millis(200));
+        true
+    }
+
+    /// Loom has no clock, so there a whole second of timeout buys one turn.
+    #[cfg(loom)]
+    pub(crate) fn pause(&mut self) -> bool {
+        self.pause += Duration::from_secs(1);
+        loom::thread::yield_now();
+        self.pause < self.timeout
+    }
+}
+
+/// Busy-waits, for pauses too short to sleep.
+pub(crate) fn linger(time: Duration) {
+    let started = std::time::Instant::now();
+    while !cfg!(loom) && started.elapsed() < time {
+        std::hint::spin_loop();
+    }
+}
+
+#[cfg(not(loom))]
+mod spin {
+    use std::cell::UnsafeCell;
+    use std::marker::PhantomData;
+    use std::ops::{Deref, DerefMut};
+    use std::time::Duration;
+
+    use super::{AtomicBool, Ordering};
+
+    /// A lock whose release is a plain store, which makes it half the price of a mutex when it is
+    /// uncontended. Nobody is woken, so it suits only short sections with no driver call in them.
+    #[derive(Default)]
+    pub(crate) struct SpinLock<T> {
+        locked: AtomicBool,
+        value: UnsafeCell<T>,
+    }
+
+    // SAFETY: the flag gives one thread at a time access to the value.
+    unsafe impl<T: Send> Sync for SpinLock<T> {}
+
+    pub(crate) struct SpinGuard<'a, T>(&'a SpinLock<T>, PhantomData<&'a mut T>);
+
+    impl<T> SpinLock<T> {
+        #[inline]
+        pub(crate) fn try_lock(&self) -> Option<SpinGuard<'_, T>> {
+            (!self.locked.swap(true, Ordering::Acquire)).then(|| SpinGuard(self, PhantomData))
+        }
+
+        #[inline]
+        pub(crate) fn lock(&self) -> SpinGuard<'_, T> {
+            self.try_lock().unwrap_or_else(|| self.lock_contended())
+        }
+
+        #[cold]
+        fn lock_contended(&self) -> SpinGuard<'_, T> {
+            for round in 0_u32.. {
+                match round {
+                    0..8 => (0..1 << round).for_each(|_| std::hint::spin_loop()),
+                    8..64 => std::thread::yield_now(),
+                    // Yielding alone would never let a holder of lower priority run.
+                    _ => std::thread::sleep(Duration::from_micros(20)),
+                }
+                if !self.locked.load(Ordering::Relaxed)
+                    && let Some(guard) = self.try_lock()
+                {
+                    return guard;
+                }
+            }
+            unreachable!("four billion sleeps")
+        }
+    }
+
+    impl<T> Deref for SpinGuard<'_, T> {
+        type Target = T;
+
+        #[inline]
+        fn deref(&self) -> &T {
+            // SAFETY: this guard holds the lock.
+            unsafe { &*self.0.value.get() }
+        }
+    }
+
+    impl<T> DerefMut for SpinGuard<'_, T> {
+        #[inline]
+        fn deref_mut(&mut self) -> &mut T {
+            // SAFETY: this guard holds the lock, and is borrowed exclusively.
+            unsafe { &mut *self.0.value.get() }
+        }
+    }
+
+    impl<T> Drop for SpinGuard<'_, T> {
+        #[inline]
+        fn drop(&mut self) {
+            self.0.locked.store(false, Ordering::Release);
+        }
+    }
+
+    #[cfg(test)]
+    mod tests {
+        use super::SpinLock;
+
+        #[test]
+        fn no_update_is_lost_under_contention() {
+            let count = SpinLock::<u64>::default();
+            std::thread::scope(|scope| {
+                for _ in 0..8 {
+                    scope.spawn(|| (0..50_000).for_each(|_| *count.lock() += 1));
+                }
+            });
+            assert_eq!(*count.lock(), 400_000);
+        }
+
+        #[test]
+        fn a_failed_try_leaves_the_lock_held() {
+            let lock = SpinLock::<()>::default();
+            let _guard = lock.lock();
+            assert!(lock.try_lock().is_none());
+            assert!(lock.try_lock().is_none());
+        }
+    }
+}
+
+#[cfg(loom)]
+mod modelled {
+    use super::{AtomicBool, MutexGuard, Ordering};
+
+    #[derive(Default)]
+    pub(crate) struct Mutex<T>(loom::sync::Mutex<T>);
+
+    impl<T> Mutex<T> {
+        pub(crate) fn new(value: T) -> Self {
+            Self(loom::sync::Mutex::new(value))
+        }
+
+        pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
+            self.0.lock().unwrap()
+        }
+
+        pub(crate) fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+            self.0.try_lock().ok()
+        }
+    }
+
+    /// Shows loom the edge from initialisation to use. Writers must already exclude each other.
+    pub(crate) struct OnceLock<T>(AtomicBool, std::sync::OnceLock<T>);
+
+    impl<T> Default for OnceLock<T> {
+        fn default() -> Self {
+            Self(AtomicBool::new(false), std::sync::OnceLock::new())
+        }
+    }
+
+    impl<T> OnceLock<T> {
+        pub(crate) fn get(&self) -> Option<&T> {
+            self.0.load(Ordering::Acquire).then(|| self.1.get())?
+        }
+
+        pub(crate) fn get_or_init(&self, make: impl FnOnce() -> T) -> &T {
+            let value = self.1.get_or_init(make);
+            self.0.store(true, Ordering::Release);
+            value
+        }
+    }
+}
