@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use slab::Slab;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::pool::HostPool;
 use crate::request::{Access, MAX_ALIGN, Request};
 use crate::stats::Usage;
@@ -161,8 +161,16 @@ impl Arena {
             self.held.set(self.held.get() + size);
             Ok(Chunk { top: lease.address() + size, lease, added_at: self.detours.get() })
         };
+        let lease = |size| {
+            lease(size).map_err(|mut error| {
+                if let Error::OutOfMemory(figures) = &mut error {
+                    figures.requested_bytes = request.size;
+                }
+                error
+            })
+        };
         lease(needed.max(expected).max(self.held.get() / 4).max(MIN_CHUNK))
-            .or_else(|_: crate::Error| lease(needed))
+            .or_else(|_| lease(needed))
     }
 
     #[inline]
