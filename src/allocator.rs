@@ -172,6 +172,25 @@ impl<'a> Block<'a> {
             Origin::Bumped { .. } => Ok(()),
         }
     }
+
+    /// Frees the block in the order of `stream` instead of its home's, as `cuMemFreeAsync` does. Any
+    /// work on it at home must be over, or ordered before this point of `stream`.
+    ///
+    /// A drop records an event on a borrowed home. This does not, so that stream may be gone.
+    ///
+    /// # Errors
+    ///
+    /// As for [`record_stream`](Self::record_stream). The block is then never reused.
+    pub fn free_on<'s>(self, stream: impl Into<StreamToken<'s>>) -> Result<()> {
+        let recorded = self.record_stream(stream);
+        if let Origin::Leased(Held::Owned(lease)) = &self.0 {
+            lease.leave_home();
+            if recorded.is_err() {
+                lease.lose_track();
+            }
+        }
+        recorded
+    }
 }
 
 pub(crate) fn record_stream(lease: &Lease, stream: &dyn AnyStream) -> Result<()> {

@@ -76,6 +76,8 @@ struct State {
     inherited: u64,
     /// Some work was queued without a fence.
     lost_track: bool,
+    /// The block is being freed in the order of a stream that has a slot, and not of its home.
+    left_home: bool,
 }
 
 /// Orders the uses of a block across streams: a read after writes, a write after everything.
@@ -84,7 +86,7 @@ pub(crate) struct Uses(Mutex<State>);
 impl Uses {
     pub(crate) fn new(inherited: u64) -> Self {
         let (slots, graphs) = Default::default();
-        Self(Mutex::new(State { slots, graphs, inherited, lost_track: false }))
+        Self(Mutex::new(State { slots, graphs, inherited, lost_track: false, left_home: false }))
     }
 
     /// Makes the stream wait for the earlier uses that conflict with this one, and notes it.
@@ -144,6 +146,14 @@ impl Uses {
     /// Puts the block in quarantine when it is freed.
     pub(crate) fn lose_track(&self) {
         self.0.lock().lost_track = true;
+    }
+
+    pub(crate) fn leave_home(&self) {
+        self.0.lock().left_home = true;
+    }
+
+    pub(crate) fn has_left_home(&self) -> bool {
+        self.0.lock().left_home
     }
 
     /// The fences that must pass before the CPU may use the block with `intent`.

@@ -148,6 +148,13 @@ impl Lease {
         }
     }
 
+    /// Says that the block's uses cover all work on it, so that its free need not look at its home.
+    pub(crate) fn leave_home(&self) {
+        if !self.shared().birth.is_inherited() {
+            self.uses().leave_home();
+        }
+    }
+
     /// Blocks until the CPU may use the block with `intent`.
     #[inline]
     pub(crate) fn wait_for_host(&self, intent: Intent) -> Result<()> {
@@ -183,8 +190,9 @@ impl Lease {
         let uses = std::mem::take(&mut *self.uses);
         let (mut waits, mut stamp) = (Vec::<Wait>::new(), CLEAN);
         if self.claim.is_some() {
-            waits = Uses::waits_at_free(uses.get(), self.home());
-            stamp = self.home().map_or(CLEAN, Timeline::stamp_free);
+            let home = self.home().filter(|_| !uses.get().is_some_and(Uses::has_left_home));
+            waits = Uses::waits_at_free(uses.get(), home);
+            stamp = home.map_or(self.inherited, Timeline::stamp_free);
         }
         drop(uses);
         self.give_back(|state, claim, shared| {
