@@ -5,7 +5,7 @@ use std::fmt;
 use bytesize::ByteSize;
 
 use crate::request::{MAX_ALIGN, Residency};
-use crate::stats::Usage;
+use crate::stats::{Share, Usage, printable};
 
 /// The result of this crate's fallible calls.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -97,6 +97,8 @@ pub struct OutOfMemory {
     pub usage: Usage,
     /// Whether it was the pool's limit that stood in the way, and not the machine's memory.
     pub at_limit: bool,
+    /// Up to five who held the most, by tag and owner, the largest first.
+    pub holders: Vec<Share>,
 }
 
 impl fmt::Display for OutOfMemory {
@@ -115,7 +117,15 @@ impl fmt::Display for OutOfMemory {
             size(self.usage.pending_bytes),
             size(self.usage.cached_bytes),
             self.usage.limit_bytes.map_or_else(|| "none".into(), size),
-        )
+        )?;
+        for (place, Share { name, live_blocks, live_bytes, .. }) in self.holders.iter().enumerate()
+        {
+            let lead = if place == 0 { "; biggest holders:" } else { "," };
+            let (bytes, plural) =
+                (ByteSize(*live_bytes as u64), if *live_blocks == 1 { "" } else { "s" });
+            write!(f, "{lead} {} ({bytes} in {live_blocks} block{plural})", printable(name))?;
+        }
+        Ok(())
     }
 }
 

@@ -8,6 +8,7 @@
 //! | --- | --- |
 //! | `interop` | the global pools, and cudarc's traits |
 //! | `pool`, `arena`, `buffer` | the public types: routing, scratch, typed buffers and their copies |
+//! | `report` | who holds what, as data and as text |
 //! | `allocator` | the one trait, and its block |
 //! | `store` | one kind of memory, shared out in lanes; limits and statistics |
 //! | `heap`, `order` | pages and segments; who may touch what, and when |
@@ -41,6 +42,7 @@ mod order;
 mod pool;
 mod process;
 mod range;
+mod report;
 mod request;
 mod size;
 mod stats;
@@ -63,9 +65,10 @@ pub use error::{Error, OutOfMemory, Result};
 pub use heap::HeapMode;
 pub use interop::{PooledStream, global};
 pub use pool::{Builder, DeviceAllocator, HostPool, PinnedAllocator, Pool};
+pub use report::{HeapInfo, MemoryReport, Report};
 pub use request::{Access, Request, Residency};
 pub use size::parse_size;
-pub use stats::{Allocation, Owner, Stats, Usage};
+pub use stats::{Allocation, Owner, Share, Stats, Usage};
 
 /// The names that most programs need.
 pub mod prelude {

@@ -1,5 +1,7 @@
 //! Figures about a pool, and about one allocation.
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
@@ -110,4 +112,63 @@ impl fmt::Display for Owner {
             Self::Worker(name) => f.pad(name),
         }
     }
+}
+
+/// The part of one kind of memory that belongs to a stream, a worker or a tag.
+///
+/// A figure is `None` where the pool does not keep it, since that would slow every request.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[non_exhaustive]
+pub struct Share {
+    /// Whose it is.
+    pub name: String,
+    /// How many blocks are live. A chunk of CPU scratch counts as one.
+    pub live_blocks: usize,
+    /// Allocated now, counted as requested.
+    pub live_bytes: usize,
+    /// The most that was live at once.
+    pub peak_live_bytes: Option<usize>,
+    /// Freed, but not yet reusable.
+    pub pending_bytes: Option<usize>,
+    /// Ready for reuse.
+    pub cached_bytes: Option<usize>,
+    /// The sum of all requests ever served.
+    pub total_requested_bytes: Option<u64>,
+}
+
+/// Adds up [`Share`]s by a key.
+pub(crate) struct Shares<K>(BTreeMap<K, Share>);
+
+impl<K: Ord> Shares<K> {
+    pub(crate) fn new() -> Self {
+        Self(BTreeMap::new())
+    }
+
+    pub(crate) fn of(&mut self, key: K) -> &mut Share {
+        self.0.entry(key).or_default()
+    }
+
+    pub(crate) fn count(&mut self, key: K, bytes: usize) {
+        let share = self.of(key);
+        share.live_blocks += 1;
+        share.live_bytes += bytes;
+    }
+
+    /// The largest first.
+    pub(crate) fn ranked(self, name: impl Fn(K) -> String) -> Vec<Share> {
+        let named = self.0.into_iter().map(|(key, share)| Share { name: name(key), ..share });
+        let mut shares: Vec<Share> = named.collect();
+        shares.sort_by_key(|share| Reverse((share.live_bytes, share.total_requested_bytes)));
+        shares
+    }
+}
+
+/// What stands for the tag of a request that had none.
+pub(crate) const UNTAGGED: &str = "(untagged)";
+
+/// A name that cannot break a line or steer a terminal.
+pub(crate) fn printable(name: &str) -> String {
+    let shown = |c: char| if c.is_control() { c.escape_default().collect() } else { c.to_string() };
+    name.chars().map(shown).collect()
 }

@@ -7,6 +7,7 @@ use slab::Slab;
 
 use crate::error::{Error, Result};
 use crate::pool::HostPool;
+use crate::report::Scratch;
 use crate::request::{Access, MAX_ALIGN, Request};
 use crate::stats::Usage;
 use crate::store::{Gauge, Lease, Totals};
@@ -61,6 +62,7 @@ pub(super) struct Arena {
     /// Held by the outermost scope, or by a `trim` that empties the arena.
     pub in_use: SpinLock<()>,
     cold: SpinLock<Cold>,
+    worker: Arc<str>,
 }
 
 #[derive(Default)]
@@ -87,8 +89,8 @@ pub(super) struct Mark {
 }
 
 impl Arena {
-    pub(super) fn new() -> Self {
-        let arena = Self::default();
+    pub(super) fn new(worker: Arc<str>) -> Self {
+        let arena = Self { worker, ..Self::default() };
         arena.aim(NOWHERE, NOWHERE, NOWHERE);
         arena
     }
@@ -285,6 +287,16 @@ impl Arenas {
 
     pub(crate) fn empty_the_idle(&self) {
         self.0.lock().arenas.iter().for_each(|(_, arena)| arena.empty());
+    }
+
+    pub(crate) fn scratch(&self) -> Vec<Scratch> {
+        let figures = |(_, arena): (usize, &Arc<Arena>)| Scratch {
+            worker: arena.worker.clone(),
+            live: arena.live.get(),
+            cached: arena.held.get().saturating_sub(arena.used()),
+            total_requested: arena.total_requested(),
+        };
+        self.0.lock().arenas.iter().map(figures).collect()
     }
 
     /// The store counts a chunk as padding. This says what it really holds.

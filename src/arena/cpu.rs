@@ -77,7 +77,7 @@ impl CpuWorker {
 impl Active {
     #[cold]
     fn new(pool: &HostPool, name: &Arc<str>) -> Self {
-        let (shared, arena) = (pool.store().shared(), Arc::new(Arena::new()));
+        let (shared, arena) = (pool.store().shared(), Arc::new(Arena::new(name.clone())));
         let place = (!shared.birth.is_inherited()).then(|| pool.arenas().add(arena.clone()));
         Self { arena, place, enrolment: shared.roster.enrol(name, shared.birth) }
     }

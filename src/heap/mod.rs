@@ -37,7 +37,7 @@ pub enum HeapMode {
 
 pub(crate) struct Heap {
     source: Box<dyn Source>,
-    mode: HeapMode,
+    pub mode: HeapMode,
     pub page: usize,
     pub limit: Option<usize>,
     pub stock: Mutex<Stock>,

@@ -3,10 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::diagnose::EndHook;
 use super::{HostPool, Inner, Pool};
 use crate::backend::{Backend, Source};
 use crate::error::{Error, Result};
 use crate::heap::{BASE_PAGE, Heap, HeapMode};
+use crate::report::Report;
 use crate::request::Residency;
 use crate::size::parse_share;
 use crate::store::{Store, StoreOwner, Waiting};
@@ -24,6 +26,7 @@ pub struct Builder {
     pinned_limit: Option<usize>,
     heap_mode: Option<HeapMode>,
     timeout: Option<Duration>,
+    on_end: Option<EndHook>,
     reads_env: bool,
     grace: Duration,
 }
@@ -51,6 +54,12 @@ impl Builder {
     /// How the pool gets device and pinned memory from the driver.
     pub fn heap_mode(self, mode: HeapMode) -> Self {
         Self { heap_mode: Some(mode), ..self }
+    }
+
+    /// Has `hook` called with a last report when the pool's last handle drops, on that thread. Its
+    /// [`leaks`](Report::leaks) are the blocks that are still live. A global pool has no end.
+    pub fn on_end(self, hook: impl Fn(&Report) + Send + Sync + 'static) -> Self {
+        Self { on_end: Some(EndHook(Arc::new(hook))), ..self }
     }
 
     /// Takes what the code does not set from the environment, as the global pools always do.
@@ -105,7 +114,7 @@ impl Builder {
         let device =
             store(Residency::Device { ordinal: driver.ordinal() }, device, page, device_limit);
         let pinned = store(Residency::Pinned, pinned, BASE_PAGE, pinned_limit);
-        Ok(Pool { inner: Arc::new(Inner { host, pinned, device, backend }) })
+        Ok(Pool { inner: Arc::new(Inner { host, pinned, device, backend, on_end: self.on_end }) })
     }
 
     /// What the code set, or else what `STRATAPOOL_{name}` does.

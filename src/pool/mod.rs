@@ -2,6 +2,7 @@
 
 mod builder;
 mod device;
+mod diagnose;
 mod host;
 mod pinned;
 
@@ -53,6 +54,7 @@ struct Inner<B> {
     pinned: StoreOwner,
     device: StoreOwner,
     backend: B,
+    on_end: Option<diagnose::EndHook>,
 }
 
 impl Pool {

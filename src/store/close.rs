@@ -34,6 +34,7 @@ impl Drop for StoreOwner {
         if store.shared.birth.is_inherited() {
             return std::mem::forget(store);
         }
+        store.warn_of_leaks();
         // No lease can begin any more, so each lane's count only falls from here.
         for lane in store.lanes.iter() {
             let mut state = lane.lock();

@@ -50,6 +50,8 @@ pub(super) struct State {
     pub live: usize,
     pub padding: usize,
     pub total_requested: u64,
+    /// How much of that was for the lane's earlier streams.
+    pub requested_before: u64,
     gauge: Gauge,
     /// Set when the store's owner is gone, for the last lease to drop.
     pub keep_alive: Option<Arc<Store>>,
@@ -71,6 +73,7 @@ impl Default for State {
             live,
             padding,
             total_requested,
+            requested_before: 0,
             gauge,
             keep_alive,
             user,
@@ -121,6 +124,7 @@ impl Lane {
     pub(super) fn bind(&self, key: Key, timeline: Option<Arc<Timeline>>, order: &Order) -> Lease {
         let mut state = self.lock();
         (state.key, state.timeline) = (key, timeline);
+        state.requested_before = state.total_requested;
         Lease::empty(self, &mut state, order)
     }
 

@@ -16,6 +16,7 @@ use crate::order::{CLEAN, Intent, Proof, Timeline, Use, Uses, Wait};
 use crate::range::{GRAIN, Placed};
 use crate::request::Residency;
 use crate::stats::Allocation;
+use crate::sync::Ordering;
 
 /// A block, which goes back to its lane on drop.
 ///
@@ -108,8 +109,10 @@ impl Lease {
             let mut state = self.lane().lock();
             Some((state.shelf.extent(claim).len, (*state.shelf.label_mut(claim))?))
         });
-        let unknown =
-            (self.len.next_multiple_of(GRAIN), Label { requested: self.len, tag: None, worker: 0 });
+        let unknown = (
+            self.len.next_multiple_of(GRAIN),
+            Label { requested: self.len, tag: None, worker: 0, transferred: false },
+        );
         let (len, label) = known.unwrap_or(unknown);
         self.shared().describe(
             self.address,
@@ -168,7 +171,21 @@ impl Lease {
     }
 
     fn uses(&self) -> &Uses {
-        self.uses.get_or_init(|| Box::new(Uses::new(self.inherited)))
+        self.uses.get_or_init(|| {
+            if self.residency() == Residency::Pinned {
+                self.note_transfer();
+            }
+            Box::new(Uses::new(self.inherited))
+        })
+    }
+
+    fn note_transfer(&self) {
+        if let Some(claim) = &self.claim
+            && let Some(label) = self.lane().lock().shelf.label_mut(claim)
+            && !std::mem::replace(&mut label.transferred, true)
+        {
+            self.shared().counters.transferred.fetch_add(self.len as u64, Ordering::Relaxed);
+        }
     }
 
     /// Ends the lease under the lane's lock. Once that is released, another thread may free the lane.

@@ -5,6 +5,7 @@
 //! the range back to the same lane.
 
 mod assemble;
+mod census;
 mod close;
 mod gauge;
 mod lane;
@@ -19,6 +20,7 @@ mod table;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(crate) use census::{Counters, Entry, holders};
 pub(crate) use close::StoreOwner;
 pub(crate) use gauge::{Gauge, Totals};
 pub(crate) use lease::Lease;
@@ -65,6 +67,7 @@ pub(crate) struct Shared {
     pub driver: Option<Arc<dyn Driver>>,
     pub birth: Birth,
     pub totals: Totals,
+    pub counters: Counters,
     pub roster: Arc<Roster>,
 }
 
@@ -86,8 +89,8 @@ impl Store {
         waiting: Waiting,
         roster: Arc<Roster>,
     ) -> Self {
-        let shared =
-            Shared { residency, driver, birth: Birth::now(), totals: Totals::default(), roster };
+        let (totals, counters) = Default::default();
+        let shared = Shared { residency, driver, birth: Birth::now(), totals, counters, roster };
         Self { shared: Arc::new(shared), lanes: Table::default(), heap, waiting }
     }
 
@@ -135,7 +138,12 @@ impl Store {
     fn order(&self, request: &Request, zone: Zone) -> Result<Order> {
         request.validate()?;
         self.shared.birth.check()?;
-        let label = Label { requested: request.size, tag: request.tag, worker: request.worker };
+        let label = Label {
+            requested: request.size,
+            tag: request.tag,
+            worker: request.worker,
+            transferred: false,
+        };
         Ok(Order { len: request.size.next_multiple_of(GRAIN), align: request.align, zone, label })
     }
 

@@ -13,7 +13,7 @@
 //! 8. Waiting for more to be freed, if the pool has a timeout and that could help.
 #![forbid(unsafe_code)]
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::assemble::{Grant, Reach};
 use super::lane::Lane;
@@ -73,11 +73,13 @@ impl Store {
             let grace =
                 grace.get_or_insert_with(|| Patience::new(self.waiting.grace.max(for_segments)));
             let (own, all) = self.in_the_way();
+            let (first, paused) = (!waiting, Instant::now());
             waiting = order.len + own <= ceiling && patience.pause()
                 || busy && order.len + all <= ceiling && grace.pause();
             if !waiting {
                 return Err(self.out_of_memory(order, at_limit));
             }
+            self.shared.counters.note_wait(first, paused.elapsed());
         }
     }
 
@@ -163,7 +165,14 @@ impl Store {
     fn out_of_memory(&self, order: &Order, at_limit: bool) -> Error {
         let requested_bytes =
             if order.label.requested > 0 { order.label.requested } else { order.len };
-        let (residency, usage) = (self.shared.residency, self.tally());
-        Error::OutOfMemory(Box::new(OutOfMemory { residency, requested_bytes, usage, at_limit }))
+        let (residency, usage, holders) =
+            (self.shared.residency, self.tally(), self.biggest_holders());
+        Error::OutOfMemory(Box::new(OutOfMemory {
+            residency,
+            requested_bytes,
+            usage,
+            at_limit,
+            holders,
+        }))
     }
 }

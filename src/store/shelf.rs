@@ -12,6 +12,8 @@ pub(super) struct Label {
     pub tag: Option<&'static str>,
     /// The worker's number in the pool's roster, or 0.
     pub worker: u32,
+    /// Whether the block is pinned, and a stream has used it.
+    pub transferred: bool,
 }
 
 /// An allocated range of a shelf.
