@@ -40,6 +40,9 @@ pub enum Error {
         /// The destination's length.
         to: usize,
     },
+    /// The two sides of a copy of rows do not fit each other. The text has the figures.
+    #[error("shape mismatch: {0}")]
+    Shape(Box<str>),
     /// This allocator or backend cannot do what was asked.
     #[error("unsupported: {0}")]
     Unsupported(&'static str),

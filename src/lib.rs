@@ -59,12 +59,12 @@ pub use backend::sim::{Sim, SimFault, SimGraph, SimHold, SimMemory, SimStream};
 pub use backend::{Backend, Call, Calls, StreamToken};
 pub use buffer::{
     DeviceArray, DeviceBuffer, DeviceView, HostBuffer, OnStream, PinnedArray, PinnedBuffer,
-    PinnedRead, PinnedWrite,
+    PinnedRead, PinnedWrite, PitchedArray, PitchedBuffer, PitchedView, Transfer,
 };
 pub use error::{Error, OutOfMemory, Result};
 pub use heap::HeapMode;
 pub use interop::{PooledStream, global};
-pub use pool::{Builder, DeviceAllocator, HostPool, PinnedAllocator, Pool};
+pub use pool::{Builder, DeviceAllocator, HostPool, PinnedAllocator, Pool, Timer, Timing};
 pub use report::{HeapInfo, MemoryReport, Report};
 pub use request::{Access, Request, Residency};
 pub use size::parse_size;
@@ -74,7 +74,7 @@ pub use stats::{Allocation, Owner, Share, Stats, Usage};
 pub mod prelude {
     pub use crate::{
         Access, Allocator, Backend, Block, CpuWorker, Cuda, DeviceArray, DeviceBuffer, DeviceView,
-        Error, GpuWorker, HeapMode, HostBuffer, HostPool, PinnedArray, PinnedBuffer, Pool,
-        PooledStream, Request, Residency, Sim,
+        Error, GpuWorker, HeapMode, HostBuffer, HostPool, PinnedArray, PinnedBuffer, PitchedArray,
+        PitchedBuffer, PitchedView, Pool, PooledStream, Request, Residency, Sim, Transfer,
     };
 }

@@ -34,7 +34,7 @@ calls! {
     SetAccess,
     /// Unmapping a page.
     UnmapPage,
-    /// Getting a fixed segment: `cuMemAlloc` or `cuMemHostAlloc`.
+    /// Getting a fixed segment: `cuMemAlloc`, `cuMemHostAlloc` or `cuMemHostRegister`.
     AllocateSegment,
     /// Giving a segment back, which waits for the whole GPU.
     FreeSegment,

@@ -5,6 +5,8 @@
 
 mod calls;
 pub(crate) mod cuda;
+mod huge;
+mod rows;
 pub(crate) mod sim;
 mod source;
 pub(crate) mod system;
@@ -12,9 +14,11 @@ pub(crate) mod system;
 use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub(crate) use calls::CallLog;
 pub use calls::{Call, Calls};
+pub(crate) use rows::{Rows, Shape};
 pub(crate) use source::{Page, Segment, Source};
 
 use crate::error::Result;
@@ -197,6 +201,15 @@ pub trait Event: Any + Send + Sync {
     fn discard(&self) {}
 }
 
+/// Times a section of one stream's work.
+pub trait Stopwatch: Send + Sync {
+    /// Ends the section after the work queued so far.
+    fn stop(&mut self, stream: RawStream) -> Result<()>;
+    /// How long the stream took to get to the section, and then through it. `None` if it has not, and
+    /// the host is not to `wait`.
+    fn read(&self, wait: bool) -> Result<Option<[Duration; 2]>>;
+}
+
 /// One device of a backend. No method changes the calling thread's context or breaks a capture.
 pub trait Driver: Any + Send + Sync {
     fn ordinal(&self) -> usize;
@@ -229,6 +242,37 @@ pub trait Driver: Any + Send + Sync {
     ///
     /// The stream may read the one range and write the other until the work has run.
     unsafe fn copy(&self, stream: RawStream, to: usize, from: usize, len: usize) -> Result<()>;
+
+    /// Queues zeroing of rows, and not of what lies between them.
+    ///
+    /// # Safety
+    ///
+    /// As for [`zero`](Self::zero), for each row.
+    unsafe fn zero_rows(&self, stream: RawStream, to: Rows, shape: Shape) -> Result<()> {
+        // SAFETY: the caller vouches for each row.
+        let row = |y| unsafe { self.zero(stream, to.at(0, y).address, shape.width) };
+        (0..shape.height).try_for_each(row)
+    }
+
+    /// Queues a copy of rows, and not of what lies between them.
+    ///
+    /// # Safety
+    ///
+    /// As for [`copy`](Self::copy), for each row.
+    unsafe fn copy_rows(
+        &self,
+        stream: RawStream,
+        to: Rows,
+        from: Rows,
+        shape: Shape,
+    ) -> Result<()> {
+        // SAFETY: the caller vouches for each row.
+        let row = |(to, from)| unsafe { self.copy(stream, to, from, shape.width) };
+        shape.pairs(to, from).try_for_each(row)
+    }
+
+    /// Begins a section after the work queued so far, on one of this device's own streams.
+    fn stopwatch(&self, stream: RawStream) -> Result<Box<dyn Stopwatch>>;
 
     /// Whether copies treat this host address as pinned, whoever pinned it.
     fn is_pinned(&self, address: usize) -> bool;

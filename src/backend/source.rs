@@ -12,6 +12,8 @@ pub struct Page(pub u64);
 pub enum Segment {
     Plain,
     WriteCombined,
+    /// Pinned memory by the quick route: huge pages of the system's, registered with the driver.
+    Huge,
 }
 
 /// One kind of memory: a device's, pinned, or pageable. Calls may be slow, and come one at a time.

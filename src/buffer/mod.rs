@@ -2,15 +2,23 @@
 
 mod device;
 mod host;
+mod owned;
 mod pinned;
+mod pitched;
+mod queue;
+mod staging;
 mod transfer;
+mod transfer_rows;
 mod view;
+mod watcher;
 
 use std::marker::PhantomData;
 
 pub use device::{DeviceArray, DeviceBuffer};
 pub use host::HostBuffer;
+pub use owned::Transfer;
 pub use pinned::{PinnedArray, PinnedBuffer, PinnedRead, PinnedWrite};
+pub use pitched::{PitchedArray, PitchedBuffer, PitchedView};
 pub(crate) use view::Span;
 pub use view::{DeviceView, OnStream};
 

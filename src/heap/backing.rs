@@ -7,7 +7,7 @@ use slab::Slab;
 use super::plan::{self, Plan};
 use super::region::{Zone, is_fixed, region_id, region_index};
 use super::{Heap, HeapMode};
-use crate::backend::{Driver, Fence, Page};
+use crate::backend::{Driver, Fence, Page, Segment};
 use crate::error::{Error, Result};
 use crate::range::{Extent, GRAIN, Ranges};
 use crate::sync::{MutexGuard, Ordering};
@@ -25,6 +25,10 @@ pub(super) struct State {
     spare: Vec<Page>,
     /// The old addresses of moved pages. They stay mapped until the work queued on them has run.
     retiring: Vec<(Vec<Extent>, Vec<Fence>)>,
+    /// The segments that the program reserved as huge pages.
+    huge: Vec<Extent>,
+    /// The heap is closing, so a trim keeps those no longer.
+    is_closing: bool,
 }
 
 /// The right to call the heap's source, which one thread has at a time.
@@ -197,16 +201,47 @@ impl Backing<'_> {
         Ok(Some(block))
     }
 
+    /// Puts a new segment of huge pages in stock, if there is room for one.
+    pub(crate) fn add_huge_segment(&mut self, len: usize) -> Result<bool> {
+        let size = len.next_multiple_of(self.heap.page).min(self.room() / GRAIN * GRAIN);
+        if size < len {
+            return Ok(false);
+        }
+        let start = match self.heap.source.allocate_segment(size, Segment::Huge) {
+            Ok(start) => start,
+            Err(error) => return self.refused(error).map(|()| false),
+        };
+        self.add_reserved(size);
+        let segment = self.add_region(start, size, Zone::Main, true);
+        self.state.huge.push(segment);
+        self.heap.stock.lock().put(segment);
+        Ok(true)
+    }
+
+    pub(crate) fn begin_closing(&mut self) {
+        self.state.is_closing = true;
+    }
+
     /// Returns to the driver every whole page and segment in stock. It goes on after a failure, and
     /// reports the first.
     pub(crate) fn release_idle(&mut self) -> Result<()> {
+        self.release_stock(false)
+    }
+
+    /// The same, but it keeps huge segments: to unregister one stalls the GPU.
+    pub(crate) fn trim(&mut self) -> Result<()> {
+        self.release_stock(!self.state.is_closing)
+    }
+
+    fn release_stock(&mut self, keep_huge: bool) -> Result<()> {
         self.sweep();
         let page = self.heap.page;
         let mut stock = self.heap.stock.lock();
         let mut going = Vec::new();
         for idle in stock.drain(None) {
             let whole = if is_fixed(idle) {
-                (idle == self.state.regions[region_index(idle)]).then_some(idle)
+                let is_kept = keep_huge && self.state.huge.contains(&idle);
+                (idle == self.state.regions[region_index(idle)] && !is_kept).then_some(idle)
             } else {
                 idle.whole_pages(page)
             };
@@ -223,9 +258,11 @@ impl Backing<'_> {
         // What the driver would not unmap or free is still good memory, and goes back into stock.
         let restock = |extent: Extent| self.heap.stock.lock().put(extent);
         if is_fixed(extent) {
-            let kind = Zone::of(extent).segment();
+            let is_huge = self.state.huge.contains(&extent);
+            let kind = if is_huge { Segment::Huge } else { Zone::of(extent).segment() };
             source.free_segment(extent.start, extent.len, kind).inspect_err(|_| restock(extent))?;
             self.state.regions.remove(region_index(extent));
+            self.state.huge.retain(|&huge| huge != extent);
             self.heap.reserved.fetch_sub(extent.len, Ordering::Relaxed);
             self.exhausted = false;
             return Ok(());

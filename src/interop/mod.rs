@@ -5,6 +5,7 @@
 
 mod global;
 mod launch;
+mod pitched;
 mod slices;
 
 use cudarc::driver::CudaStream;

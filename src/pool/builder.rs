@@ -114,7 +114,9 @@ impl Builder {
         let device =
             store(Residency::Device { ordinal: driver.ordinal() }, device, page, device_limit);
         let pinned = store(Residency::Pinned, pinned, BASE_PAGE, pinned_limit);
-        Ok(Pool { inner: Arc::new(Inner { host, pinned, device, backend, on_end: self.on_end }) })
+        let inner = Arc::new(Inner { host, pinned, device, backend, on_end: self.on_end });
+        inner.device.shared().staging.connect(Arc::<Inner<B>>::downgrade(&inner));
+        Ok(Pool { inner })
     }
 
     /// What the code set, or else what `STRATAPOOL_{name}` does.

@@ -8,7 +8,7 @@ use cudarc::driver::{DeviceRepr, ValidAsZeroBits};
 use super::Pool;
 use crate::allocator::{Allocator, Block};
 use crate::backend::Backend;
-use crate::buffer::DeviceArray;
+use crate::buffer::{DeviceArray, PitchedArray};
 use crate::error::{Error, Result};
 use crate::request::{Access, Request};
 
@@ -88,6 +88,47 @@ impl<'p, B: Backend, A> DeviceAllocator<'p, B, A> {
         A: Allocator<'a>,
     {
         Ok(DeviceArray::new(Block::array::<T>(self, Access::gpu(self.stream), len)?, len))
+    }
+
+    /// `height` rows of `width` values, zeroed in stream order. Each row is aligned for a texture.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Allocator::allocate`].
+    pub fn pitched_zeros<'a, T>(
+        &self,
+        width: usize,
+        height: usize,
+    ) -> Result<PitchedArray<'a, T, B>>
+    where
+        T: DeviceRepr + ValidAsZeroBits,
+        A: Allocator<'a>,
+    {
+        // SAFETY: the values are zeroed before anything can read them.
+        let mut rows = unsafe { self.pitched_uninit(width, height) }?;
+        // A plain fill, of the padding too, is the faster.
+        rows.view.bytes.fill_zeros(self.stream).map(|()| rows)
+    }
+
+    /// `height` rows of `width` values, with whatever bytes the memory held last.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Allocator::allocate`].
+    ///
+    /// # Safety
+    ///
+    /// Each value must be written before it is read.
+    #[inline]
+    pub unsafe fn pitched_uninit<'a, T: DeviceRepr>(
+        &self,
+        width: usize,
+        height: usize,
+    ) -> Result<PitchedArray<'a, T, B>>
+    where
+        A: Allocator<'a>,
+    {
+        PitchedArray::allocate(self, Access::gpu(self.stream), (width, height))
     }
 }
 

@@ -5,6 +5,8 @@ mod device;
 mod diagnose;
 mod host;
 mod pinned;
+mod timer;
+mod warm;
 
 use std::fmt;
 use std::sync::Arc;
@@ -13,6 +15,7 @@ pub use builder::Builder;
 pub use device::DeviceAllocator;
 pub use host::HostPool;
 pub use pinned::PinnedAllocator;
+pub use timer::{Timer, Timing};
 
 use crate::allocator::{Allocator, Block};
 use crate::arena::{CpuWorker, GpuWorker};
@@ -22,7 +25,7 @@ use crate::error::{Error, Result};
 use crate::range::Extent;
 use crate::request::{Access, Request};
 use crate::stats::{Allocation, Stats};
-use crate::store::{Lease, StoreOwner};
+use crate::store::{Lease, Lender, Store, StoreOwner};
 
 /// Pageable, pinned and device memory for one device. A handle is cheap to clone.
 ///
@@ -55,6 +58,12 @@ struct Inner<B> {
     device: StoreOwner,
     backend: B,
     on_end: Option<diagnose::EndHook>,
+}
+
+impl<B: Backend> Lender for Inner<B> {
+    fn pinned(&self) -> &Store {
+        &self.pinned
+    }
 }
 
 impl Pool {
@@ -117,7 +126,8 @@ impl<B: Backend> Pool<B> {
     /// Returns every idle page to the driver or the system, and says how many bytes that was.
     ///
     /// Work that can still touch freed memory gets 50 ms to finish, and what it holds after that
-    /// stays. To get everything back, synchronise first.
+    /// stays. To get everything back, synchronise first. What
+    /// [`reserve_huge`](PinnedAllocator::reserve_huge) pinned stays too.
     ///
     /// # Errors
     ///

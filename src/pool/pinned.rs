@@ -124,6 +124,23 @@ impl<B: Backend> PinnedAllocator<'_, B> {
         let request = self.refine(Request::new(bytes, Access::Transfer));
         self.from.inner.pinned.reserve(None, &request, super::prefault)
     }
+
+    /// Pins `bytes` more by the quick route, for a reserve of gigabytes: several threads fault huge
+    /// pages in, on the NUMA node nearest the device, and the driver registers them in one call.
+    ///
+    /// To undo that waits for the whole GPU. So the memory is one segment, which [`Pool::trim`] keeps.
+    /// It goes back at the pool's end, or when it is idle and a request can fit in no other way.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unsupported`] for write-combined memory, or where the device cannot use registered
+    /// memory in place: use [`reserve`](Self::reserve) there. Otherwise as for [`Allocator::allocate`].
+    pub fn reserve_huge(&self, bytes: usize) -> Result<()> {
+        if self.write_combined {
+            return Err(Error::Unsupported("registered memory cannot be write-combined"));
+        }
+        self.from.inner.pinned.reserve_huge(&Request::new(bytes, Access::Transfer))
+    }
 }
 
 impl<'a, B: Backend, A: Allocator<'a>> Allocator<'a> for PinnedAllocator<'_, B, A> {

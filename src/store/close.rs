@@ -42,6 +42,7 @@ impl Drop for StoreOwner {
                 state.keep_alive = Some(store.clone());
             }
         }
+        store.heap.backing().begin_closing();
         _ = store.trim();
         match Arc::into_inner(store) {
             Some(store) if store.heap.reserved() == 0 => store.heap.backing().close(),

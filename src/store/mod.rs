@@ -15,6 +15,7 @@ mod reclaim;
 mod refill;
 mod roster;
 mod shelf;
+mod staging;
 mod table;
 
 use std::sync::Arc;
@@ -25,6 +26,7 @@ pub(crate) use close::StoreOwner;
 pub(crate) use gauge::{Gauge, Totals};
 pub(crate) use lease::Lease;
 pub(crate) use roster::{Enrolment, Roster};
+pub(crate) use staging::{Lender, Staging};
 
 use crate::backend::{AnyStream, Capture, Driver};
 use crate::error::{Error, Result};
@@ -69,6 +71,8 @@ pub(crate) struct Shared {
     pub totals: Totals,
     pub counters: Counters,
     pub roster: Arc<Roster>,
+    /// Connected only in a device store.
+    pub staging: Staging,
 }
 
 /// A valid request, as the lanes see it.
@@ -90,7 +94,8 @@ impl Store {
         roster: Arc<Roster>,
     ) -> Self {
         let (totals, counters) = Default::default();
-        let shared = Shared { residency, driver, birth: Birth::now(), totals, counters, roster };
+        let (birth, staging) = (Birth::now(), Staging::default());
+        let shared = Shared { residency, driver, birth, totals, counters, roster, staging };
         Self { shared: Arc::new(shared), lanes: Table::default(), heap, waiting }
     }
 
@@ -196,6 +201,12 @@ impl Store {
             self.stock_up(lease.lane(), &order, touch)?;
         }
         Ok(())
+    }
+
+    /// Adds one segment of huge pages to the stock.
+    pub(crate) fn reserve_huge(&self, request: &Request) -> Result<()> {
+        let order = self.order(request, Zone::Main)?;
+        if order.len > 0 { self.stock_up_huge(&order) } else { Ok(()) }
     }
 
     pub(crate) fn usage(&self) -> Usage {

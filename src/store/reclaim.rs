@@ -125,7 +125,7 @@ impl Store {
         let before = self.heap.reserved();
         let waiting = self.reclaim_all(&backing, true);
         self.lanes.retire(|_| true);
-        let released = backing.release_idle();
+        let released = backing.trim();
         (before - self.heap.reserved(), released.and(waiting))
     }
 }

@@ -83,6 +83,20 @@ impl Store {
         }
     }
 
+    /// For a request that can do without: it takes completed memory or grows, and goes no further.
+    pub(super) fn refill_without_pressure(&self, lane: &Lane, order: &Order) -> Option<Placed> {
+        lane.settle(Need::Thrift, false);
+        self.reuse(lane, order).or_else(|| {
+            let mut backing = self.heap.backing();
+            self.reclaim_spare(&backing, lane);
+            self.reuse(lane, order).or_else(|| {
+                let (extent, stamp) =
+                    self.grow(&mut backing, lane, order.len, order, Reach::Edges).ok()??;
+                Some(lane.lock().adopt(extent, stamp, order, &self.shared))
+            })
+        })
+    }
+
     /// Rungs 1 and 2, which make no slow call and wait for none.
     fn reuse(&self, lane: &Lane, order: &Order) -> Option<Placed> {
         let mut state = lane.lock();
@@ -146,6 +160,23 @@ impl Store {
         self.heap.stock.lock().prepaid = true;
         let _backing = self.heap.backing();
         self.reclaim(lane, 0, Need::Thrift, false).map(drop)
+    }
+
+    /// If there is no room for the segment, idle memory makes way.
+    pub(super) fn stock_up_huge(&self, order: &Order) -> Result<()> {
+        let mut backing = self.heap.backing();
+        if !backing.add_huge_segment(order.len)? {
+            if order.len <= self.heap.ceiling() {
+                self.reclaim_all(&backing, false)?;
+                backing.trim()?;
+            }
+            if !backing.add_huge_segment(order.len)? {
+                let at_limit = !backing.exhausted && self.heap.limit == Some(self.heap.ceiling());
+                return Err(self.out_of_memory(order, at_limit));
+            }
+        }
+        self.heap.stock.lock().prepaid = true;
+        Ok(())
     }
 
     /// The bytes that nobody will free while this thread waits, and those that queued work's end

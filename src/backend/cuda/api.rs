@@ -46,6 +46,26 @@ pub(crate) struct Grant {
     pub flags: c_uint,
 }
 
+/// `CUDA_MEMCPY2D`.
+#[repr(C)]
+pub(crate) struct Copy2d {
+    pub from: Copy2dSide,
+    pub to: Copy2dSide,
+    pub width: usize,
+    pub height: usize,
+}
+
+#[repr(C)]
+pub(crate) struct Copy2dSide {
+    pub x: usize,
+    pub y: usize,
+    pub kind: c_uint,
+    pub host: Handle,
+    pub address: Handle,
+    pub array: Handle,
+    pub pitch: usize,
+}
+
 macro_rules! entry_points {
     ($($name:ident($($argument:ident: $kind:ty),*);)*) => {
         pub(crate) struct Api {
@@ -102,6 +122,8 @@ entry_points! {
     cuMemFree_v2(start: Handle);
     cuMemHostAlloc(start: &mut Handle, len: usize, flags: c_uint);
     cuMemFreeHost(start: Handle);
+    cuMemHostRegister_v2(start: Handle, len: usize, flags: c_uint);
+    cuMemHostUnregister(start: Handle);
 
     cuEventRecord(event: Handle, stream: Handle);
     cuEventQuery(event: Handle);
@@ -109,6 +131,16 @@ entry_points! {
     cuStreamWaitEvent(stream: Handle, event: Handle, flags: c_uint);
     cuMemsetD8Async(address: Handle, value: u8, len: usize, stream: Handle);
     cuMemcpyAsync(to: Handle, from: Handle, len: usize, stream: Handle);
+    cuMemsetD2D8Async(
+        address: Handle, pitch: usize, value: u8, width: usize, height: usize, stream: Handle
+    );
+    cuMemcpy2DAsync_v2(copy: &Copy2d, stream: Handle);
+
+    cuEventCreate(event: &mut Handle, flags: c_uint);
+    cuEventDestroy_v2(event: Handle);
+    cuEventElapsedTime(milliseconds: &mut f32, start: Handle, end: Handle);
+    cuStreamCreateWithPriority(stream: &mut Handle, flags: c_uint, priority: c_int);
+    cuStreamDestroy_v2(stream: Handle);
 
     cuStreamIsCapturing(stream: Handle, status: &mut c_uint);
     cuStreamGetCaptureInfo_v2(

@@ -53,6 +53,7 @@ impl From<Error> for DriverError {
             Error::LengthOverflow { .. }
             | Error::BadAlignment(_)
             | Error::LengthMismatch { .. }
+            | Error::Shape(_)
             | Error::Config(_) => CUDA_ERROR_INVALID_VALUE,
             Error::Unsupported(_) => CUDA_ERROR_NOT_SUPPORTED,
             Error::WrongContext => CUDA_ERROR_INVALID_CONTEXT,

@@ -5,10 +5,12 @@ use std::sync::Arc;
 
 use super::Device;
 use super::api::{Api, Grant, Location, PageProperties};
+use crate::backend::huge::HugePages;
 use crate::backend::{Call, Driver, Page, Segment, Source, system};
 use crate::error::{Error, Result, code};
 use crate::sync::unmodelled::Mutex;
 
+const REGISTERED_AT_HOST_ADDRESS: u32 = 91;
 const VIRTUAL_MEMORY_SUPPORTED: u32 = 102;
 const RDMA_WITH_VIRTUAL_MEMORY: u32 = 110;
 const HOST_NUMA_ID: u32 = 134;
@@ -18,6 +20,8 @@ pub(super) struct Memory {
     properties: PageProperties,
     /// Who is given access to each mapping.
     users: Mutex<Vec<Location>>,
+    /// The memory behind the segments of kind [`Segment::Huge`].
+    registered: Mutex<Vec<HugePages>>,
 }
 
 impl Memory {
@@ -48,11 +52,29 @@ impl Memory {
             rdma_capable: rdma.into(),
             reserved: [0; 6],
         };
-        Self { device, properties, users: Mutex::new(users) }
+        Self { device, properties, users: Mutex::new(users), registered: Mutex::default() }
     }
 
     fn is_host(&self) -> bool {
         self.properties.location.kind == Location::HOST_NUMA
+    }
+
+    fn register_huge_pages(&self, len: usize) -> Result<usize> {
+        const PORTABLE_AND_MAPPED: u32 = 1 | 2;
+        let (api, id) = (self.device.api, self.device.events.context().cu_device());
+        api.check_usable()?;
+        if api.attribute(REGISTERED_AT_HOST_ADDRESS, id) != Some(1) {
+            return Err(Error::Unsupported("the device cannot use registered memory in place"));
+        }
+        let node = api.attribute(HOST_NUMA_ID, id).and_then(|node| node.try_into().ok());
+        let pages = HugePages::new(len, node)?;
+        let start = pages.start;
+        // SAFETY: the pages stay mapped until they are unregistered.
+        self.call(Call::AllocateSegment, |api| unsafe {
+            api.cuMemHostRegister_v2(start, len, PORTABLE_AND_MAPPED)
+        })?;
+        self.registered.lock().push(pages);
+        Ok(start)
     }
 
     fn call(&self, call: Call, make: impl FnOnce(&Api) -> Result<()>) -> Result<()> {
@@ -139,6 +161,9 @@ impl Source for Memory {
     fn allocate_segment(&self, len: usize, kind: Segment) -> Result<usize> {
         const PORTABLE: u32 = 1;
         const WRITE_COMBINED: u32 = 4;
+        if kind == Segment::Huge {
+            return self.register_huge_pages(len);
+        }
         let flags =
             if kind == Segment::WriteCombined { PORTABLE | WRITE_COMBINED } else { PORTABLE };
         let mut start = 0;
@@ -152,7 +177,12 @@ impl Source for Memory {
         Ok(start)
     }
 
-    fn free_segment(&self, start: usize, _: usize, _: Segment) -> Result<()> {
+    fn free_segment(&self, start: usize, _: usize, kind: Segment) -> Result<()> {
+        if kind == Segment::Huge {
+            self.call(Call::FreeSegment, |api| unsafe { api.cuMemHostUnregister(start) })?;
+            self.registered.lock().retain(|pages| pages.start != start);
+            return Ok(());
+        }
         self.call(Call::FreeSegment, |api| unsafe {
             if self.is_host() { api.cuMemFreeHost(start) } else { api.cuMemFree_v2(start) }
         })

@@ -2,10 +2,12 @@
 
 mod api;
 mod capture;
+mod clock;
 mod convert;
 mod event;
 mod memory;
 pub(crate) mod peek;
+mod rows;
 
 use std::any::Any;
 use std::fmt;
@@ -16,8 +18,8 @@ use cudarc::driver::{CudaContext, CudaStream};
 pub(crate) use event::CudaFence;
 
 use super::{
-    AnyStream, Backend, Call, CallLog, Capture, Driver, Fence, RawStream, Source, StreamKey,
-    StreamKind, sealed,
+    AnyStream, Backend, Call, CallLog, Capture, Driver, Fence, RawStream, Rows, Shape, Source,
+    Stopwatch, StreamKey, StreamKind, sealed,
 };
 use crate::error::{Error, Result, code};
 use crate::process::thread_id;
@@ -53,8 +55,9 @@ impl Cuda {
         // SAFETY: it only writes the size.
         unsafe { api.cuDeviceTotalMem_v2(&mut capacity, context.cu_device()) }?;
         let events = Arc::new(Events::new(api, context, log.clone()));
+        let clock = clock::Clock::new(api, log.clone(), events.clone());
         let (peers, has_peers, graphs) = Default::default();
-        Ok(Self(Arc::new(Device { api, capacity, log, events, peers, has_peers, graphs })))
+        Ok(Self(Arc::new(Device { api, capacity, log, clock, events, peers, has_peers, graphs })))
     }
 
     /// The backend for a device's primary context. Unlike `CudaContext::new`, it does not panic
@@ -165,6 +168,7 @@ pub(crate) struct Device {
     api: &'static Api,
     capacity: usize,
     log: Arc<CallLog>,
+    clock: Arc<clock::Clock>,
     events: Arc<Events>,
     /// The other contexts whose streams have used this one's blocks. An event must belong to the
     /// context of its stream.
@@ -270,6 +274,26 @@ impl Driver for Device {
         self.queue(Call::Copy, stream, || unsafe {
             self.api.cuMemcpyAsync(to, from, len, stream.handle)
         })
+    }
+
+    unsafe fn zero_rows(&self, stream: RawStream, to: Rows, shape: Shape) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.zero_2d(stream, to, shape) }
+    }
+
+    unsafe fn copy_rows(
+        &self,
+        stream: RawStream,
+        to: Rows,
+        from: Rows,
+        shape: Shape,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.copy_2d(stream, to, from, shape) }
+    }
+
+    fn stopwatch(&self, stream: RawStream) -> Result<Box<dyn Stopwatch>> {
+        self.clock.start(stream)
     }
 
     fn is_pinned(&self, address: usize) -> bool {

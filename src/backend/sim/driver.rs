@@ -10,6 +10,7 @@ use super::{SimMemory, SimStream};
 use crate::backend::system::System;
 use crate::backend::{
     AnyStream, Call, CallLog, Capture, Driver, Event, Fence, Page, RawStream, Segment, Source,
+    Stopwatch,
 };
 use crate::error::{Error, Result};
 use crate::request::Residency;
@@ -122,6 +123,10 @@ impl Driver for Device {
                     .map(drop)
             }
         })
+    }
+
+    fn stopwatch(&self, stream: RawStream) -> Result<Box<dyn Stopwatch>> {
+        super::clock::start(self, stream)
     }
 
     fn is_pinned(&self, address: usize) -> bool {

@@ -1,5 +1,6 @@
 //! A backend with no GPU behind it.
 
+mod clock;
 mod driver;
 mod machine;
 mod memory;

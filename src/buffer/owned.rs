@@ -1,0 +1,172 @@
+//! A copy under way, which owns both its buffers.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use cudarc::driver::DeviceRepr;
+
+use super::queue::Queue;
+use super::watcher::Watch;
+use super::{DeviceArray, PinnedArray};
+use crate::allocator::record_stream;
+use crate::backend::{Backend, Capture, Fence, StreamToken};
+use crate::error::{Error, Result};
+use crate::store::Lease;
+
+/// An upload or a download that is under way. It owns its source `S` and its destination `D`, and
+/// gives them back, in that order, when it is [waited for](Self::wait), awaited, or
+/// [handed to a stream](Self::hand_to).
+///
+/// To drop it waits for nothing: the copy goes on, and the pool reuses the memory after it. To forget
+/// it only leaks. As a future it works with any executor.
+///
+/// ```
+/// use stratapool::prelude::*;
+///
+/// let sim = Sim::new();
+/// let (copies, compute) = (sim.new_stream(), sim.new_stream());
+/// let pool = Pool::builder().build(sim)?;
+///
+/// let (batch, input) = (pool.pinned().copy_of(&[1, 2, 3])?, pool.device(&copies).zeros(3)?);
+/// let (_, input) = Transfer::upload(batch, input, &copies)?.hand_to(&compute)?;
+/// // Kernels on `compute` go here. The host has not waited.
+/// let (_, result) = Transfer::download(input, pool.pinned().zeros(3)?, &compute)?.wait()?;
+/// assert_eq!(*result.read()?, [1, 2, 3]);
+/// # Ok::<(), Error>(())
+/// ```
+#[must_use = "to drop a transfer drops both its buffers"]
+pub struct Transfer<S, D> {
+    /// `None` once the future has given them back.
+    buffers: Option<(S, D)>,
+    device_side: fn(&(S, D)) -> &Lease,
+    fence: Fence,
+    watch: Option<Watch>,
+}
+
+impl<'h, 'd, T: DeviceRepr, B: Backend> Transfer<PinnedArray<'h, T, B>, DeviceArray<'d, T, B>> {
+    /// Queues a copy to the device on `stream`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::LengthMismatch`], [`Error::Unsupported`] in a capture, or the driver's failure. The
+    /// buffers are then dropped.
+    pub fn upload(
+        from: PinnedArray<'h, T, B>,
+        mut to: DeviceArray<'d, T, B>,
+        stream: &Arc<B::Stream>,
+    ) -> Result<Self> {
+        let fence = Queue::new(&to.span, stream)?.fence()?;
+        to.upload(&from, stream)?;
+        Queue::new(&to.span, stream)?.record(&fence)?;
+        Ok(Self::new((from, to), |(_, to)| &to.span.block, fence))
+    }
+}
+
+impl<'h, 'd, T: DeviceRepr, B: Backend> Transfer<DeviceArray<'d, T, B>, PinnedArray<'h, T, B>> {
+    /// Queues a copy from the device on `stream`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`upload`](Self::upload).
+    pub fn download(
+        from: DeviceArray<'d, T, B>,
+        mut to: PinnedArray<'h, T, B>,
+        stream: &Arc<B::Stream>,
+    ) -> Result<Self> {
+        let queue = Queue::new(&from.span, stream)?;
+        let fence = queue.fence()?;
+        from.download(&mut to, stream)?;
+        queue.record(&fence)?;
+        Ok(Self::new((from, to), |(from, _)| &from.span.block, fence))
+    }
+}
+
+impl<S, D> Transfer<S, D> {
+    fn new(buffers: (S, D), device_side: fn(&(S, D)) -> &Lease, fence: Fence) -> Self {
+        Self { buffers: Some(buffers), device_side, fence, watch: None }
+    }
+
+    /// Whether the copy has finished. It does not block.
+    ///
+    /// # Errors
+    ///
+    /// If the driver cannot say.
+    pub fn is_done(&self) -> Result<bool> {
+        let Some(buffers) = &self.buffers else { return Ok(true) };
+        (self.device_side)(buffers).shared().birth.check()?;
+        self.fence.expedite();
+        self.fence.has_passed()
+    }
+
+    /// Blocks until the copy has finished, but not for the stream's later work.
+    ///
+    /// # Errors
+    ///
+    /// If the driver fails.
+    ///
+    /// # Panics
+    ///
+    /// If the transfer has been awaited to its end already.
+    pub fn wait(mut self) -> Result<(S, D)> {
+        let buffers = self.take();
+        self.fence.wait().map(|()| buffers)
+    }
+
+    /// Makes the later work of `stream` wait for the copy, and returns at once. That work may use the
+    /// device buffer's bare address, as after [`record_stream`](crate::DeviceView::record_stream).
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unsupported`] if the stream is capturing, [`Error::WrongContext`] if it is another
+    /// backend's, or the driver's failure.
+    ///
+    /// # Panics
+    ///
+    /// As for [`wait`](Self::wait).
+    pub fn hand_to<'s>(mut self, stream: impl Into<StreamToken<'s>>) -> Result<(S, D)> {
+        let (buffers, StreamToken(stream)) = (self.take(), stream.into());
+        let block = (self.device_side)(&buffers);
+        block.shared().birth.check()?;
+        let driver = block.shared().driver.as_ref().expect("device memory has a driver");
+        let raw = driver.identify(stream.stream())?;
+        if !matches!(driver.capture(raw)?, Capture::Off) {
+            return Err(Error::Unsupported("a graph cannot wait for a transfer outside it"));
+        }
+        self.fence.hold_back(raw)?;
+        record_stream(block, stream)?;
+        Ok(buffers)
+    }
+
+    fn take(&mut self) -> (S, D) {
+        self.watch = None;
+        self.buffers.take().expect("the transfer has given its buffers back already")
+    }
+}
+
+/// Nothing points into the buffers' handles.
+impl<S, D> Unpin for Transfer<S, D> {}
+
+impl<S, D> Future for Transfer<S, D> {
+    type Output = Result<(S, D)>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        match self.is_done() {
+            Ok(false) => {
+                self.watch = Some(Watch::new(self.fence.clone(), context.waker().clone()));
+                Poll::Pending
+            }
+            outcome => {
+                let buffers = self.take();
+                Poll::Ready(outcome.map(|_| buffers))
+            }
+        }
+    }
+}
+
+impl<S: fmt::Debug, D: fmt::Debug> fmt::Debug for Transfer<S, D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Transfer").field("buffers", &self.buffers).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,138 @@
+//! Queuing one copy or fill: its order among the uses of its blocks, and its route.
+
+use std::sync::Arc;
+
+use super::staging::{self, Direction, Route};
+use super::{DeviceView, PinnedArray, Span};
+use crate::backend::sealed::Stream;
+use crate::backend::{Capture, Driver, Fence, RawStream, Rows, Shape};
+use crate::error::{Error, Result};
+use crate::order::{Intent, Use};
+use crate::request::Residency;
+use crate::store::{Lease, Staging};
+
+const NEVER_ENDS: &str = "a captured copy does not run, so nothing can wait for it";
+
+/// One end of a copy.
+#[derive(Clone, Copy)]
+pub(super) struct Side<'a> {
+    rows: Rows,
+    /// The block that the pool keeps until the copy has run. `None` for host memory that is borrowed
+    /// only for the call.
+    block: Option<(&'a Lease, Intent)>,
+}
+
+impl<'a> Side<'a> {
+    pub(super) fn device<T, B>(view: &'a DeviceView<T, B>, intent: Intent) -> Self {
+        Self { block: Some((&view.span.block, intent)), ..Self::slice(view.span.address as usize) }
+    }
+
+    pub(super) fn pinned<T, B>(array: &'a PinnedArray<T, B>, intent: Intent) -> Self {
+        let is_pinned = array.block.residency() != Residency::Pageable;
+        let block = is_pinned.then_some((&*array.block, intent));
+        Self { block, ..Self::slice(array.block.address()) }
+    }
+
+    pub(super) fn slice(address: usize) -> Self {
+        Self { rows: Rows { address, pitch: 0 }, block: None }
+    }
+
+    /// For a copy of more than one row.
+    pub(super) fn pitch(self, pitch: usize) -> Self {
+        Self { rows: Rows { pitch, ..self.rows }, ..self }
+    }
+}
+
+/// A stream that is about to get work.
+pub(super) struct Queue<'a, S> {
+    driver: &'a dyn Driver,
+    staging: &'a Staging,
+    stream: &'a Arc<S>,
+    raw: RawStream,
+}
+
+impl<'a, S: Stream> Queue<'a, S> {
+    pub(super) fn new(device_side: &'a Span, stream: &'a Arc<S>) -> Result<Self> {
+        let shared = device_side.block.shared();
+        shared.birth.check()?;
+        let driver = &*device_side.home().stream.driver;
+        Ok(Self { driver, staging: &shared.staging, stream, raw: driver.identify(&**stream)? })
+    }
+
+    /// # Safety
+    ///
+    /// The side is device memory that has rows of this shape, and is borrowed exclusively.
+    pub(super) unsafe fn zero(&self, to: Side, shape: Shape) -> Result<()> {
+        // SAFETY: the caller vouches for the rows, and the pool keeps them until the work has run.
+        let zero = || unsafe { self.driver.zero_rows(self.raw, to.rows, shape) };
+        if shape.bytes() == 0 { Ok(()) } else { self.using(to, zero) }
+    }
+
+    /// # Safety
+    ///
+    /// Both sides have rows of this shape, and the destination is borrowed exclusively. A side that
+    /// is not on a device is paired with one that is.
+    pub(super) unsafe fn copy(&self, to: Side, from: Side, mut shape: Shape) -> Result<()> {
+        if shape.bytes() == 0 {
+            return Ok(());
+        }
+        if to.rows.pitch == shape.width && from.rows.pitch == shape.width {
+            shape = Shape::line(shape.bytes());
+        }
+        // SAFETY: the caller vouches for the rows, and each side is kept by the pool or waited for.
+        let direct = || unsafe { self.driver.copy_rows(self.raw, to.rows, from.rows, shape) };
+        let (direction, host, device) = match (to.block, from.block) {
+            (_, None) => (Direction::Upload, from.rows, to),
+            (None, _) => (Direction::Download, to.rows, from),
+            _ => return self.using(from, || self.using(to, direct)),
+        };
+        self.check_running("a graph can copy only to and from pinned buffers")?;
+        // The driver is done with pageable memory when its call returns, but not with pinned.
+        if self.driver.is_pinned(host.address) {
+            let fence = self.driver.event(self.raw.context, false)?;
+            let outcome = self.using(device, direct);
+            return outcome.and(fence.record(self.raw).and_then(|()| fence.wait()));
+        }
+        let route = Route { direction, host, device: device.rows, shape };
+        self.using(device, || {
+            // SAFETY: the caller vouches for the rows, and the stream is ordered after their other uses.
+            let is_done = unsafe { staging::copy(self.staging, self.driver, self.raw, route) }?;
+            if is_done { Ok(()) } else { direct() }
+        })
+    }
+
+    /// A fence for the host to query, to [record](Self::record) once the work is queued.
+    pub(super) fn fence(&self) -> Result<Fence> {
+        self.check_running(NEVER_ENDS)?;
+        self.driver.event(self.raw.context, false)
+    }
+
+    pub(super) fn record(&self, fence: &Fence) -> Result<()> {
+        let recorded = fence.record(self.raw);
+        // Another thread may have begun a capture meanwhile.
+        self.check_running(NEVER_ENDS).inspect_err(|_| fence.discard()).and(recorded)
+    }
+
+    fn check_running(&self, otherwise: &'static str) -> Result<()> {
+        match self.driver.capture(self.raw)? {
+            Capture::Off => Ok(()),
+            _ => Err(Error::Unsupported(otherwise)),
+        }
+    }
+
+    /// Queues `work` after the conflicting uses of the side's block, and notes it as one.
+    fn using(&self, side: Side, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        let Some((block, intent)) = side.block else { return work() };
+        if let Some(driver) = &block.shared().driver
+            && driver.context() != self.raw.context
+        {
+            // The block's own driver must learn of the stream's context, to make events for it.
+            driver.identify(&**self.stream)?;
+        }
+        let proof = block.proof_for(self.raw, || self.stream.is_alone());
+        let fence = block.begin(Use { stream: self.raw, intent, proof })?;
+        let outcome = work();
+        let recorded = fence.map_or(Ok(()), |fence| fence.record(self.raw));
+        outcome.and(recorded.inspect_err(|_| block.lose_track()))
+    }
+}

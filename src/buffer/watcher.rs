@@ -1,0 +1,94 @@
+//! The thread that wakes futures when their fences have passed.
+//!
+//! A driver callback would not do. It holds up its stream, never runs after a fault, and may make no
+//! CUDA call, which nobody can promise of an executor's waker. So one thread polls. It starts when a
+//! future is first pending, and ends when none has been for a while.
+#![forbid(unsafe_code)]
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Weak};
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use crate::backend::Fence;
+use crate::process::{Birth, in_background};
+use crate::sync::unmodelled::{Condvar, Mutex};
+
+/// The pause between rounds is a sixteenth of the time since the latest watch began, within these.
+const PAUSE: (Duration, Duration) = (Duration::from_micros(10), Duration::from_millis(1));
+const LINGER: Duration = Duration::from_secs(1);
+
+static INBOX: Mutex<Inbox> = Mutex::new(Inbox { new: Vec::new(), thread: None });
+static ARRIVED: Condvar = Condvar::new();
+
+struct Inbox {
+    new: Vec<Weak<Entry>>,
+    /// The process in which the thread is running. A forked child needs one of its own.
+    thread: Option<Birth>,
+}
+
+struct Entry {
+    fence: Fence,
+    waker: Waker,
+}
+
+/// Has a waker woken once a fence has passed or failed, unless this is dropped first.
+pub(super) struct Watch {
+    _entry: Arc<Entry>,
+}
+
+impl Watch {
+    pub(super) fn new(fence: Fence, waker: Waker) -> Self {
+        let entry = Arc::new(Entry { fence, waker });
+        let mut inbox = INBOX.lock();
+        if inbox.thread.is_none_or(Birth::is_inherited) {
+            inbox.new.clear();
+            let started = std::thread::Builder::new().name("stratapool-wake".into()).spawn(watch);
+            inbox.thread = started.is_ok().then(Birth::now);
+        }
+        if inbox.thread.is_some() {
+            inbox.new.push(Arc::downgrade(&entry));
+            ARRIVED.notify_one();
+        } else {
+            // With no thread, the executor has to do the polling.
+            drop(inbox);
+            entry.waker.wake_by_ref();
+        }
+        Self { _entry: entry }
+    }
+}
+
+fn watch() {
+    let (mut watched, mut latest) = (Vec::<Weak<Entry>>::new(), Instant::now());
+    loop {
+        let mut inbox = INBOX.lock();
+        if inbox.new.is_empty() {
+            let pause = (latest.elapsed() / 16).clamp(PAUSE.0, PAUSE.1);
+            ARRIVED.wait_for(&mut inbox, if watched.is_empty() { LINGER } else { pause });
+        }
+        if !inbox.new.is_empty() {
+            watched.append(&mut inbox.new);
+            latest = Instant::now();
+        } else if watched.is_empty() {
+            inbox.thread = None;
+            return;
+        }
+        drop(inbox);
+        // One executor's panic must not strand the futures of the others.
+        watched.retain(|entry| catch_unwind(AssertUnwindSafe(|| poll(entry))).unwrap_or(false));
+    }
+}
+
+/// Returns whether the entry is still waiting. If not, its future finds out why when it is polled.
+fn poll(entry: &Weak<Entry>) -> bool {
+    let Some(entry) = entry.upgrade() else { return false };
+    let passed = in_background(|| {
+        entry.fence.expedite();
+        entry.fence.has_passed()
+    });
+    let is_waiting = passed == Ok(Ok(false));
+    if !is_waiting {
+        entry.waker.wake_by_ref();
+    }
+    is_waiting
+}
