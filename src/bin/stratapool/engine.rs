@@ -1,0 +1,164 @@
+//! Plays a trace's events through a pool, on one thread and with no work on its streams.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use stratapool::{Access, Allocator, Block, Error, Pool, Request, Result, Usage};
+
+use crate::machine::{DriverGauge, Machine};
+use crate::trace::{Allocation, Event, Residency};
+
+/// Bytes as requested. The pool's own peak is exact only for one stream, so these are kept here.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Level {
+    pub now: usize,
+    pub peak: usize,
+}
+
+impl Level {
+    fn raise(&mut self, bytes: usize) {
+        self.now += bytes;
+        self.peak = self.peak.max(self.now);
+    }
+}
+
+/// What the replay has come to so far.
+#[derive(Debug, Default)]
+pub struct Figures {
+    /// Requests made, the failed ones included.
+    pub allocations: u64,
+    pub failed_allocations: u64,
+    /// The line of the first request that failed, and the pool's reason.
+    pub first_failure: Option<(u64, Error)>,
+    pub live: Level,
+    /// Indexed by `Residency`.
+    pub live_in: [Level; Residency::ALL.len()],
+}
+
+pub struct Engine<M: Machine> {
+    /// By the trace's slot. A request that failed leaves `None`, so that its free does nothing.
+    /// These drop before the pool, which can then end on this thread.
+    blocks: Vec<Option<Block<'static>>>,
+    pool: Pool<M>,
+    /// By the trace's number. Each is made when device memory first needs it.
+    streams: Vec<Option<Arc<M::Stream>>>,
+    tags: Tags,
+    driver: Option<DriverGauge>,
+    figures: Figures,
+}
+
+impl<M: Machine> Engine<M> {
+    pub fn new(pool: Pool<M>) -> Result<Self> {
+        let driver = DriverGauge::start(pool.backend())?;
+        let (blocks, streams, tags, figures) = Default::default();
+        Ok(Self { blocks, pool, streams, tags, driver, figures })
+    }
+
+    /// A request that the pool refuses is counted. An error means that the replay cannot go on.
+    pub fn apply(&mut self, event: Event<'_>) -> Result<()> {
+        match event {
+            Event::Allocate { allocation, tag } => self.allocate(allocation, tag),
+            Event::Free { allocation, stream } => self.free(allocation, stream),
+        }
+    }
+
+    pub fn figures(&self) -> &Figures {
+        &self.figures
+    }
+
+    /// What the pool holds, indexed by `Residency`.
+    pub fn usage(&self) -> [Usage; Residency::ALL.len()] {
+        let stats = self.pool.stats();
+        Residency::ALL.map(|residency| match residency {
+            Residency::Device => stats.device,
+            Residency::Pinned => stats.pinned,
+            Residency::Pageable => stats.pageable,
+        })
+    }
+
+    /// The most device memory that the driver says was taken, if there is a driver.
+    pub fn peak_driver_bytes(&self) -> Option<usize> {
+        self.driver.as_ref().map(DriverGauge::peak_bytes)
+    }
+
+    fn allocate(&mut self, allocation: Allocation, tag: &str) -> Result<()> {
+        let Allocation { slot, size, residency, stream, line } = allocation;
+        let machine = self.pool.backend();
+        let access = match residency {
+            Residency::Device => Access::gpu(stream_for(&mut self.streams, stream, machine)?),
+            Residency::Pinned => Access::Transfer,
+            Residency::Pageable => Access::Cpu,
+        };
+        // The library builds only where `usize` has 64 bits.
+        let request = Request::new(size as usize, access);
+        let request = self.tags.intern(tag).map_or(request, |tag| request.tag(tag));
+        self.figures.allocations += 1;
+        match self.pool.allocate(request) {
+            Ok(block) => {
+                self.figures.live.raise(block.len());
+                self.figures.live_in[residency as usize].raise(block.len());
+                *grown_to(&mut self.blocks, slot) = Some(block);
+            }
+            Err(error) => {
+                self.figures.failed_allocations += 1;
+                self.figures.first_failure.get_or_insert((line, error));
+            }
+        }
+        // A free never moves memory to or from the driver, so this sees every change.
+        self.driver.as_mut().map_or(Ok(()), |driver| driver.sample(machine))
+    }
+
+    fn free(&mut self, allocation: Allocation, stream: usize) -> Result<()> {
+        let Some(block) = self.blocks.get_mut(allocation.slot).and_then(Option::take) else {
+            return Ok(());
+        };
+        self.figures.live.now -= block.len();
+        self.figures.live_in[allocation.residency as usize].now -= block.len();
+        // In RMM, the stream of a free is the one that last used the block.
+        if allocation.residency == Residency::Device && stream != allocation.stream {
+            block.record_stream(stream_for(&mut self.streams, stream, self.pool.backend())?)?;
+        }
+        Ok(())
+    }
+}
+
+fn stream_for<'s, M: Machine>(
+    streams: &'s mut Vec<Option<Arc<M::Stream>>>,
+    number: usize,
+    machine: &M,
+) -> Result<&'s Arc<M::Stream>> {
+    Ok(match grown_to(streams, number) {
+        Some(stream) => stream,
+        vacant => vacant.insert(machine.create_stream()?),
+    })
+}
+
+fn grown_to<T>(table: &mut Vec<Option<T>>, index: usize) -> &mut Option<T> {
+    if table.len() <= index {
+        table.resize_with(index + 1, || None);
+    }
+    &mut table[index]
+}
+
+/// The pool takes tags as `&'static str`, so each distinct one is leaked, within a budget.
+#[derive(Default)]
+struct Tags {
+    known: HashSet<&'static str>,
+    bytes: usize,
+}
+
+impl Tags {
+    const BUDGET_BYTES: usize = 256 << 10;
+
+    /// `None` for no tag, and for a new one once the budget is spent.
+    fn intern(&mut self, tag: &str) -> Option<&'static str> {
+        if tag.is_empty() {
+            return None;
+        }
+        if !self.known.contains(tag) && self.bytes + tag.len() <= Self::BUDGET_BYTES {
+            self.bytes += tag.len();
+            self.known.insert(String::from(tag).leak());
+        }
+        self.known.get(tag).copied()
+    }
+}

@@ -1,0 +1,61 @@
+//! The `stratapool` command.
+//!
+//! `trace` reads allocation logs, `engine` plays their events through a pool on a `machine`, and
+//! each subcommand's module puts those together and prints the result.
+
+mod console;
+mod engine;
+mod machine;
+mod replay;
+mod trace;
+
+use std::io;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Tools for the stratapool GPU memory allocator
+#[derive(Parser)]
+#[command(version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Replay an allocation log through a pool, and print the memory that it took
+    #[command(after_help = "Exits with 0, or 1 if an allocation failed, or 2 for bad input.")]
+    Replay(replay::Args),
+}
+
+/// Why a command has no result.
+#[derive(Debug, thiserror::Error)]
+enum Failure {
+    #[error("cannot open {}: {error}", path.display())]
+    Open { path: PathBuf, error: io::Error },
+    #[error(transparent)]
+    Trace(#[from] trace::Error),
+    #[error("--backend cuda needs a GPU (--backend sim does not): {0}")]
+    NoGpu(stratapool::Error),
+    #[error(transparent)]
+    Pool(#[from] stratapool::Error),
+    #[error("cannot write the result: {0}")]
+    Output(io::Error),
+}
+
+impl Failure {
+    /// The same as clap's for a bad argument.
+    const EXIT_CODE: u8 = 2;
+}
+
+fn main() -> ExitCode {
+    let result = match Cli::parse().command {
+        Command::Replay(args) => replay::run(&args),
+    };
+    result.unwrap_or_else(|failure| {
+        console::complain("error", failure);
+        ExitCode::from(Failure::EXIT_CODE)
+    })
+}
