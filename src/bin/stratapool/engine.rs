@@ -114,9 +114,9 @@ impl<M: Machine> Engine<M> {
         };
         self.figures.live.now -= block.len();
         self.figures.live_in[allocation.residency as usize].now -= block.len();
-        // In RMM, the stream of a free is the one that last used the block.
+        // RMM frees in the order of the stream that it is given, as `cuMemFreeAsync` does.
         if allocation.residency == Residency::Device && stream != allocation.stream {
-            block.record_stream(stream_for(&mut self.streams, stream, self.pool.backend())?)?;
+            block.free_on(stream_for(&mut self.streams, stream, self.pool.backend())?)?;
         }
         Ok(())
     }
