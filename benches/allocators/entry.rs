@@ -1,0 +1,71 @@
+//! The two ways in to device memory: an explicit pool, and the context's global one.
+
+use std::sync::Arc;
+
+use stratapool::cudarc::driver::CudaStream;
+use stratapool::prelude::*;
+
+/// Every buffer is uninitialised, as a peer's is. No workload reads one.
+pub trait Entry<B: Backend>: Sized + Sync {
+    const NAME: &str;
+
+    /// A pool that holds no memory.
+    fn empty(backend: B) -> Result<Self, Error>;
+    fn pool(&self) -> &Pool<B>;
+    fn device(&self, stream: &Arc<B::Stream>, size: usize) -> Result<DeviceBuffer<u8, B>, Error>;
+
+    #[inline]
+    fn pinned(&self, size: usize) -> Result<PinnedBuffer<u8, B>, Error> {
+        // SAFETY: the CPU never reads it.
+        unsafe { self.pool().pinned().uninit(size) }
+    }
+
+    #[inline]
+    fn pageable(&self, size: usize) -> Result<HostBuffer<u8>, Error> {
+        // SAFETY: it is never read.
+        unsafe { self.pool().host().uninit(size) }
+    }
+}
+
+pub struct Explicit<B>(Pool<B>);
+
+impl<B: Backend> Entry<B> for Explicit<B> {
+    const NAME: &str = "stratapool";
+
+    fn empty(backend: B) -> Result<Self, Error> {
+        Pool::builder().build(backend).map(Self)
+    }
+
+    #[inline]
+    fn pool(&self) -> &Pool<B> {
+        &self.0
+    }
+
+    #[inline]
+    fn device(&self, stream: &Arc<B::Stream>, size: usize) -> Result<DeviceBuffer<u8, B>, Error> {
+        // SAFETY: it is never read.
+        unsafe { self.0.device(stream).uninit(size) }
+    }
+}
+
+pub struct Global(Pool);
+
+impl Entry<Cuda> for Global {
+    const NAME: &str = "stratapool-global";
+
+    fn empty(backend: Cuda) -> Result<Self, Error> {
+        let pool = stratapool::global(backend.context())?;
+        pool.trim().map(|_| Self(pool))
+    }
+
+    #[inline]
+    fn pool(&self) -> &Pool {
+        &self.0
+    }
+
+    #[inline]
+    fn device(&self, stream: &Arc<CudaStream>, size: usize) -> Result<DeviceBuffer<u8>, Error> {
+        // SAFETY: it is never read.
+        unsafe { stream.pooled_uninit(size) }
+    }
+}

@@ -1,0 +1,269 @@
+#!/usr/bin/env python3
+"""Merges the harnesses' JSON lines into Markdown tables, and draws them as one SVG plot."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from plot import dot_plot
+
+OURS = ("stratapool", "stratapool-global")
+# The launch or the copy with no allocator at all: shown for scale, and nobody's rival.
+USE_ALONE = "use-alone"
+
+# The least speed-up over the fastest peer, by row or else by group. No other row may be lost.
+TARGETS = {
+    "device/pair/1": 4.0,
+    "device/churn/1": 3.0,
+    "device/pair/8": 40.0,
+    "device/churn/8": 25.0,
+    "pinned/pair/1": 2.0,
+    "pinned/pair/8": 25.0,
+    "pinned/churn/8": 25.0,
+    "replay": 4.0,
+    "scratch": 1 / 1.2,
+}
+# Time per operation must grow by less than this from a series' first row to its last.
+GROWTH_LIMIT = 2.0
+# The limit sets cache misses aside, and these rows are made of them.
+GROWTH_EXEMPT = "live/random"
+
+COMPARED = {
+    "device": "Device memory: ns per allocate + free, per thread",
+    "pinned": "Pinned memory: ns per allocate + free, per thread",
+    "replay": "Warm replay: ns per allocate + free",
+    "scratch": "CPU scratch: ns per scope",
+}
+SCALED = {
+    "live": "Scaling with live blocks: ns per allocate + free",
+    "streams": "Scaling with streams: ns per allocate + free",
+}
+
+
+@dataclass(frozen=True)
+class Timing:
+    ns: float
+    # The slowest round's time over the fastest's.
+    spread: float
+    samples: int
+    p50_ns: int
+    p99_ns: int
+    p999_ns: int
+    clock_ns: int
+    checksum: int
+
+
+@dataclass(frozen=True)
+class Result:
+    row: str
+    allocator: str
+    backend: str
+    # A string is the reason for a failure.
+    outcome: Timing | str
+
+
+# One row's results, by allocator.
+Row = dict[str, Result]
+
+
+def parse(line: str) -> Result:
+    fields = json.loads(line)
+    outcome: Timing | str
+    if "failed" in fields:
+        outcome = str(fields["failed"])
+    else:
+        counts = ("samples", "p50_ns", "p99_ns", "p999_ns", "clock_ns", "checksum")
+        spread = fields["slowest_ns"] / fields["fastest_ns"]
+        outcome = Timing(float(fields["ns"]), spread, *(int(fields[key]) for key in counts))
+    return Result(fields["row"], fields["allocator"], fields["backend"], outcome)
+
+
+def load(paths: Iterable[Path]) -> dict[str, Row]:
+    rows: dict[str, Row] = {}
+    for path in paths:
+        for number, line in enumerate(path.read_text().splitlines(), 1):
+            try:
+                result = parse(line)
+            except (ValueError, KeyError, TypeError, ZeroDivisionError) as error:
+                raise ValueError(f"{path}:{number}: not a result: {error!r}") from error
+            if rows.setdefault(result.row, {}).setdefault(result.allocator, result) is not result:
+                raise ValueError(f"{path}:{number}: a second {result.allocator} on {result.row}")
+    if not rows:
+        raise ValueError("there are no results")
+    for name, row in rows.items():
+        if group_of(name) not in COMPARED | SCALED:
+            raise ValueError(f"{name}: unknown group of rows")
+        if len({timing.checksum for timing in timings(row).values()}) > 1:
+            raise ValueError(f"{name}: the allocators were not given the same requests")
+        if len({result.backend for result in row.values()}) > 1:
+            raise ValueError(f"{name}: figures from Sim and from a GPU cannot be compared")
+    return rows
+
+
+def group_of(name: str) -> str:
+    return name.partition("/")[0]
+
+
+def timings(row: Row) -> dict[str, Timing]:
+    return {name: r.outcome for name, r in row.items() if isinstance(r.outcome, Timing)}
+
+
+def figure(ns: float) -> str:
+    return f"{ns:.1f}" if ns < 100 else f"{ns:,.0f}"
+
+
+def time_cell(result: Result | None) -> str:
+    if result is None:
+        return ""
+    if isinstance(result.outcome, str):
+        return "failed"
+    return figure(result.outcome.ns) + ("~" if result.outcome.spread > 1.5 else "")
+
+
+def percentile_cell(result: Result | None) -> str:
+    if result is None or isinstance(result.outcome, str):
+        return time_cell(result)
+    t = result.outcome
+    # A percentile means nothing without a sample above it.
+    ranks = ((t.p50_ns, 2), (t.p99_ns, 100), (t.p999_ns, 1000))
+    return " / ".join(f"{ns:,}" if t.samples > least else "?" for ns, least in ranks)
+
+
+def table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    rule = ["---", *["---:"] * (len(header) - 1)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *lines))
+
+
+def verdict(met: bool) -> str:
+    return "met" if met else "**missed**"
+
+
+def label(name: str, ours: str) -> str:
+    return name + ours.removeprefix("stratapool").replace("-", ", ")
+
+
+def speed_up_cells(name: str, row: Row, ours: str) -> list[str]:
+    target = TARGETS.get(name, TARGETS.get(group_of(name), 1.0))
+    timed = timings(row)
+    peers = [t.ns for peer, t in timed.items() if peer not in (*OURS, USE_ALONE)]
+    if ours not in timed:
+        return ["", f"{target:.2g}x", verdict(False)]
+    if not peers:
+        return ["", f"{target:.2g}x", "no peer"]
+    speed_up = min(peers) / timed[ours].ns
+    return [f"{speed_up:.2f}x", f"{target:.2g}x", verdict(speed_up >= target)]
+
+
+def comparison(rows: dict[str, Row]) -> list[str]:
+    peers = list(dict.fromkeys(name for row in rows.values() for name in row if name not in OURS))
+    times, percentiles = [], []
+    for name, row in rows.items():
+        for ours in [ours for ours in OURS if ours in row] or OURS[:1]:
+            results = [row.get(allocator) for allocator in (ours, *peers)]
+            judged = speed_up_cells(name, row, ours)
+            times.append([label(name, ours), *map(time_cell, results), *judged])
+            percentiles.append([label(name, ours), *map(percentile_cell, results)])
+    header = ["row", "stratapool", *peers]
+    return [
+        table([*header, "speed-up", "target", "result"], times),
+        "Median / 99th / 99.9th percentile, ns:",
+        table(header, percentiles),
+    ]
+
+
+def scaling(rows: dict[str, Row]) -> list[str]:
+    series: dict[tuple[str, str], list[Result]] = {}
+    for name, row in rows.items():
+        for allocator, result in row.items():
+            series.setdefault((name.rpartition("/")[0], allocator), []).append(result)
+    lines = []
+    for (name, allocator), results in series.items():
+        first = results[0].outcome
+        for result in results:
+            growth = ["", "", ""]
+            if isinstance(first, Timing) and isinstance(result.outcome, Timing):
+                ratio = result.outcome.ns / first.ns
+                growth[0] = f"{ratio:.2f}x"
+                judged = result.backend == "cuda" and name != GROWTH_EXEMPT
+                if judged and result is not results[0]:
+                    growth[1:] = f"under {GROWTH_LIMIT:g}x", verdict(ratio < GROWTH_LIMIT)
+            cells = time_cell(result), percentile_cell(result)
+            lines.append([label(result.row, allocator), *cells, *growth])
+    return [table(["row", "ns", "median / 99th / 99.9th", "growth", "target", "result"], lines)]
+
+
+def on_sim(rows: dict[str, Row]) -> bool:
+    return any(result.backend == "sim" for row in rows.values() for result in row.values())
+
+
+def notes(rows: dict[str, Row]) -> list[str]:
+    text = []
+    if on_sim(rows):
+        text.append("**This run used the simulated backend. It says nothing about a GPU.**")
+    text.append(
+        "The speed-up is the fastest peer's time over ours. "
+        "A `~` marks a figure whose rounds differed by more than 1.5x."
+    )
+    clocks = [t.clock_ns for row in rows.values() for t in timings(row).values()]
+    if clocks:
+        text.append(
+            "Percentiles come from a separate pass that times each operation. They include the "
+            f"clock's own cost, {min(clocks)} to {max(clocks)} ns in this run, and twice that on "
+            "`handoff` and `replay` rows, where the allocate and the free are timed apart."
+        )
+    return text
+
+
+def failures(rows: dict[str, Row]) -> list[str]:
+    lines = [
+        f"- {result.allocator} on {name}: `{result.outcome}`"
+        for name, row in rows.items()
+        for result in row.values()
+        if isinstance(result.outcome, str)
+    ]
+    return ["## Failures", "\n".join(lines)] if lines else []
+
+
+def markdown(rows: dict[str, Row]) -> str:
+    blocks = notes(rows)
+    for titles, tabulate in ((COMPARED, comparison), (SCALED, scaling)):
+        for group, title in titles.items():
+            members = {name: row for name, row in rows.items() if group_of(name) == group}
+            if members:
+                blocks += [f"## {title}", *tabulate(members)]
+    return "\n\n".join(blocks + failures(rows)) + "\n"
+
+
+def svg(rows: dict[str, Row]) -> str:
+    times = {
+        name: {allocator: timing.ns for allocator, timing in timings(row).items()}
+        for name, row in rows.items()
+        if group_of(name) in COMPARED
+    }
+    title = "Time per operation" + (", on the simulated backend" if on_sim(rows) else "")
+    return dot_plot(f"{title} (left is faster)", times)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path, nargs="+", help="files of JSON lines from one run")
+    parser.add_argument("--svg", type=Path, help="where to write the plot")
+    options = parser.parse_args()
+    try:
+        rows = load(options.results)
+        if options.svg:
+            options.svg.write_text(svg(rows))
+    except (OSError, ValueError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    print(markdown(rows), end="")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
