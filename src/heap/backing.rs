@@ -330,13 +330,14 @@ impl Backing<'_> {
         }
     }
 
-    /// Unmaps addresses whose pages are accounted for elsewhere. One that fails is never used again.
+    /// Unmaps addresses whose pages are accounted for elsewhere. One that fails is tried again later.
     fn vacate(&mut self, run: Extent) {
         let page = self.heap.page;
         for start in (run.start..run.end()).step_by(page) {
+            let old = Extent { start, len: page, ..run };
             match self.heap.source.unmap(start, page) {
-                Ok(()) => self.state.holes.insert(Extent { start, len: page, ..run }, 0),
-                Err(error) => tracing::warn!(%error, "the driver would not unmap a page"),
+                Ok(()) => self.state.holes.insert(old, 0),
+                Err(_) => self.state.retiring.push((vec![old], Vec::new())),
             }
         }
     }
