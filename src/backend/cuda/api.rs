@@ -233,6 +233,15 @@ pub(crate) struct Entered {
     outer_mode: c_uint,
 }
 
+impl Entered {
+    /// A destroyed context must not be made current again.
+    pub(crate) fn note_destroyed(&mut self, context: Handle) {
+        if self.outer_context == context {
+            self.outer_context = 0;
+        }
+    }
+}
+
 impl Drop for Entered {
     fn drop(&mut self) {
         let mut current = 0;

@@ -134,13 +134,15 @@ impl Events {
 
 impl Drop for Events {
     fn drop(&mut self) {
-        let entered = self.api.enter(self.handle());
-        let owned = (self.kit.take(), self.context.take());
-        if entered.is_ok() {
-            self.idle.get_mut().drain(..).for_each(Tracker::destroy);
-            drop(owned);
-        } else {
-            std::mem::forget(owned);
+        let handle = self.handle();
+        let (kit, context) = (self.kit.take(), self.context.take());
+        let Ok(mut entered) = self.api.enter(handle) else {
+            return std::mem::forget((kit, context));
+        };
+        self.idle.get_mut().drain(..).for_each(Tracker::destroy);
+        drop(kit);
+        if context.and_then(Arc::into_inner).is_some_and(|last| !last.is_primary()) {
+            entered.note_destroyed(handle);
         }
     }
 }
