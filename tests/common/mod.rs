@@ -23,7 +23,7 @@ pub type Stream<R> = Arc<<<R as Rig>::Backend as Backend>::Stream>;
 pub trait Rig: Sync + Sized + 'static {
     type Backend: Backend;
     /// Lets its stream go when it drops.
-    type Hold;
+    type Hold: Send;
     type Graph;
 
     fn start(mode: HeapMode) -> Self;

@@ -1,0 +1,249 @@
+//! The life of a process: its variables, its threads' ends, its forks and its exit.
+//!
+//! Each case that needs a process of its own runs this binary again, for that one test.
+
+mod common;
+
+use std::cell::RefCell;
+use std::process::{Command, Stdio};
+
+use common::*;
+use stratapool::prelude::*;
+
+const CHILD: &str = "STRATAPOOL_TEST_CHILD";
+
+/// Runs the calling test again in a new process, where [`is_child`] holds.
+fn again() -> Command {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    let name = std::thread::current().name().unwrap().to_owned();
+    command.args([&name, "--exact", "--include-ignored", "--nocapture"]).env(CHILD, "1");
+    command.stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+fn is_child() -> bool {
+    std::env::var_os(CHILD).is_some()
+}
+
+fn printed_by(child: std::process::Child) -> String {
+    let output = child.wait_with_output().unwrap();
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert!(output.status.success(), "{}: {text}", output.status);
+    text
+}
+
+#[test]
+fn variables_configure_a_pool_and_bad_ones_are_named() {
+    if is_child() {
+        let built = Pool::builder().pinned_limit(5).with_env().build(Sim::with_memory(1000));
+        let limits =
+            built.map(|pool| [pool.stats().device.limit_bytes, pool.stats().pinned.limit_bytes]);
+        assert_eq!(Pool::builder().build(Sim::new()).unwrap().stats().device.limit_bytes, None);
+        return println!("{:?}", limits.map_err(|error| error.to_string()));
+    }
+    for (name, value, expected) in [
+        ("DEVICE_LIMIT", "8GiB", "Ok([Some(8589934592), Some(5)])"),
+        ("DEVICE_LIMIT", "'8 gb'\r", "Ok([Some(8000000000), Some(5)])"),
+        ("DEVICE_LIMIT", "50%", "Ok([Some(500), Some(5)])"),
+        ("DEVICE_LIMIT", "", "Ok([None, Some(5)])"),
+        ("PINNED_LIMIT", "1GiB", "Ok([None, Some(5)])"),
+        ("WAIT_AT_LIMIT", "1.5 S", "Ok("),
+        ("HEAP_MODE", "Segments", "Ok("),
+        ("DEVICE_LIMIT", "lots", "STRATAPOOL_DEVICE_LIMIT: \\\"lots\\\" is not a size"),
+        ("WAIT_AT_LIMIT", "500", "STRATAPOOL_WAIT_AT_LIMIT: \\\"500\\\" is not a time"),
+        ("HEAP_MODE", "fast", "STRATAPOOL_HEAP_MODE: \\\"fast\\\" is not auto"),
+    ] {
+        let text = printed_by(again().env(format!("STRATAPOOL_{name}"), value).spawn().unwrap());
+        assert!(text.contains(expected), "{name}={value}: {text}");
+    }
+}
+
+#[test]
+fn a_missing_driver_or_device_is_an_error_and_not_a_panic() {
+    if is_child() {
+        let error = Cuda::open(0).unwrap_err();
+        assert!(matches!(error, Error::NoDriver(_) | Error::NoDevice { count: 0, .. }));
+        return println!("{error}");
+    }
+    assert!(
+        printed_by(again().env("CUDA_VISIBLE_DEVICES", "").spawn().unwrap()).contains("no CUDA d")
+    );
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_global_pool_takes_its_limits_from_code_and_then_from_variables() {
+    if !is_child() {
+        let limits = [("STRATAPOOL_DEVICE_LIMIT", "1GiB"), ("STRATAPOOL_PINNED_LIMIT", "2 MiB")];
+        return assert!(printed_by(again().envs(limits).spawn().unwrap()).contains("1 passed"));
+    }
+    let rig = Gpu::new();
+    let stats = Pool::builder().device_limit(8 * MIB).build_global(&rig.context).unwrap().stats();
+    assert_eq!(
+        [stats.device.limit_bytes, stats.pinned.limit_bytes],
+        [Some(8 * MIB), Some(2 * MIB)]
+    );
+
+    // A block that is freed but still in use abroad is waited for, as the driver's pool would.
+    let (a, b) = (rig.stream(), rig.stream());
+    let mut first = a.pooled_zeros::<u8>(8 * MIB).unwrap();
+    rig.spin(&b, std::time::Duration::from_millis(50));
+    b.memset_zeros(&mut first).unwrap();
+    drop(first);
+    let second = a.pooled_zeros::<u8>(8 * MIB).unwrap();
+    assert_eq!(a.pooled_dtoh(&second).unwrap().residency(), Residency::Pageable);
+    assert!(matches!(a.pooled_zeros::<u8>(1), Err(Error::OutOfMemory(_))));
+}
+
+thread_local! {
+    static KEPT: RefCell<Vec<Box<dyn std::any::Any>>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Allocates and frees when it drops.
+struct Busybody<R: Rig>(Pool<R::Backend>, Stream<R>);
+
+impl<R: Rig> Drop for Busybody<R> {
+    fn drop(&mut self) {
+        _ = (
+            self.0.device(&self.1).zeros::<u8>(9),
+            self.0.pinned().zeros::<u8>(9),
+            self.0.host().zeros::<u8>(9),
+        );
+    }
+}
+
+/// Leaves cached, live and pending blocks, and arenas, for this thread's destructors to drop.
+fn leave_things_behind<R: Rig>(rig: &R, pool: &Pool<R::Backend>) {
+    for stream in [rig.stream(), rig.per_thread_stream()] {
+        let (mut cpu, mut gpu) = (pool.cpu_worker("cpu"), pool.gpu_worker("gpu", &stream));
+        let mut live = pool.device(&stream).zeros::<u8>(MIB).unwrap();
+        cpu.scope(|scratch| scratch.zeros::<u8>(KIB).map(drop)).unwrap();
+        gpu.scope(|scratch| live.upload(&scratch.staging().zeros(MIB)?, &stream)).unwrap();
+        live.record_stream(&rig.default_stream()).unwrap();
+        let things =
+            (cpu, gpu, live, pool.pinned().zeros::<u8>(1), Busybody::<R>(pool.clone(), stream));
+        KEPT.with_borrow_mut(|kept| kept.push(Box::new(things)));
+    }
+}
+
+fn thread_local_destructors_and_panics_free_everything<R: Rig>(rig: &R) {
+    let pool = rig.pool();
+    std::thread::scope(|scope| {
+        let dying = scope.spawn(|| {
+            leave_things_behind(rig, &pool);
+            let _unwound = (
+                pool.device(&rig.stream()).zeros::<u8>(1),
+                Busybody::<R>(pool.clone(), rig.stream()),
+            );
+            std::panic::resume_unwind(Box::new(()));
+        });
+        assert!(dying.join().is_err());
+    });
+    rig.sync_all();
+    pool.trim().unwrap();
+    let stats = pool.stats();
+    assert_eq!(
+        [stats.pageable, stats.pinned, stats.device].map(|usage| usage.reserved_bytes),
+        [0; 3]
+    );
+}
+
+#[cfg(unix)]
+fn a_forked_child_calls_no_driver<R: Rig>(rig: &R) {
+    let (pool, stream) = (rig.pool(), rig.stream());
+    let (buffer, pinned) = (
+        pool.device(&stream).copy_of(&[1_u8, 2]).unwrap(),
+        pool.pinned().copy_of(&[3_u8]).unwrap(),
+    );
+    let (mut worker, calls) = (pool.gpu_worker("gpu", &stream), pool.backend().calls());
+    // SAFETY: the child leaves through `_exit`, and takes no lock that another thread could hold.
+    match unsafe { libc::fork() } {
+        0 => {
+            let knows = buffer.residency() == Residency::Device { ordinal: 0 }
+                && buffer.allocation().requested_bytes == 2;
+            let refusals = [
+                buffer.to_vec().err(),
+                pinned.read().err(),
+                pool.device(&stream).zeros::<u8>(1).err(),
+                worker.scope(|scratch| scratch.staging().zeros::<u8>(1).err()),
+                pool.trim().err(),
+            ];
+            let backend = pool.backend().clone();
+            drop((buffer, pinned, worker, pool));
+            let is_right = knows
+                && refusals.iter().all(|refusal| *refusal == Some(Error::Forked))
+                && backend.calls() == calls
+                && HostPool::new().zeros::<u8>(1).is_ok();
+            // SAFETY: this is how a forked child ends.
+            unsafe { libc::_exit((!is_right).into()) }
+        }
+        child => {
+            let mut status = -1;
+            // SAFETY: the child is ours.
+            assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
+            assert_eq!((buffer.to_vec().unwrap(), pinned.read().unwrap()[0]), (vec![1, 2], 3));
+        }
+    }
+}
+
+#[cfg(unix)]
+on_every_rig!(thread_local_destructors_and_panics_free_everything, a_forked_child_calls_no_driver);
+
+fn processes_exit_cleanly<R: Rig>(count: usize) {
+    if !is_child() {
+        for _ in 0..count / 10 {
+            let children: Vec<_> = (0..10).map(|_| again().spawn().unwrap()).collect();
+            children.into_iter().for_each(|child| assert!(printed_by(child).contains("leaving")));
+        }
+        return;
+    }
+    let rig: &R = Box::leak(Box::new(R::start(HeapMode::Auto)));
+    let (pool, stream) = (rig.pool(), rig.stream());
+    leave_things_behind(rig, &pool);
+    // One pool is closing in the background, and another thread is still using a second.
+    let orphan = rig.pool().device(&stream).zeros::<u8>(256 * MIB).unwrap();
+    drop(orphan);
+    std::thread::spawn(move || {
+        loop {
+            _ = (pool.device(&stream).zeros::<u8>(16 * MIB), pool.trim());
+        }
+    });
+    std::thread::sleep(std::time::Duration::from_micros(u64::from(std::process::id() % 20) * 100));
+    println!("leaving");
+    std::process::exit(0);
+}
+
+#[test]
+fn a_hundred_processes_exit_with_memory_in_every_state() {
+    processes_exit_cleanly::<Simulated>(100);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_hundred_gpu_processes_exit_with_memory_in_every_state() {
+    processes_exit_cleanly::<Gpu>(100);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_lost_context_gives_errors_and_no_hang() {
+    if !is_child() {
+        return assert!(printed_by(again().spawn().unwrap()).contains("1 passed"));
+    }
+    let rig = Gpu::new();
+    let (pool, a, b) = (rig.pool(), rig.stream(), rig.stream());
+    let (mut buffer, mut pinned) =
+        (pool.device(&a).zeros::<u32>(KIB).unwrap(), pool.pinned().zeros(KIB).unwrap());
+    rig.spin(&b, std::time::Duration::from_millis(20));
+    rig.stamp(&b, 8, KIB, 0);
+    buffer.download(&mut pinned, &b).unwrap();
+
+    let error = pinned.read().unwrap_err();
+    assert!(error.to_string().contains("illegal address"), "{error}");
+    assert!(buffer.fill_zeros(&a).is_err() && b.memset_zeros(&mut buffer).is_err());
+    assert!(pool.device(&a).zeros::<u8>(GIB).is_err());
+    drop((buffer, pinned));
+    assert_eq!(pool.stats().pinned.pending_bytes, 4 * KIB);
+    assert!(pool.host().zeros::<u8>(1).is_ok());
+    _ = pool.trim();
+}

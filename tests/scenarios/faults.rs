@@ -1,0 +1,131 @@
+//! Each workload again with the first, second, ... nth call into the backend failing, once and from
+//! then on. Every run must end in typed errors or success, with right bytes and balanced books.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use stratapool::SimFault;
+use stratapool::prelude::*;
+
+use crate::common::*;
+
+type Workload = fn(&Simulated, &Pool<Sim>) -> Result<(), Error>;
+
+fn transfers_across_streams(rig: &Simulated, pool: &Pool<Sim>) -> Result<(), Error> {
+    let (a, b) = (rig.stream(), rig.per_thread_stream());
+    let mut result = pool.pinned().zeros(KIB)?;
+    for seed in 0..2 {
+        let (mut first, mut second) = (pool.device(&a).zeros(KIB)?, pool.device(&b).zeros(KIB)?);
+        first.upload(&pool.pinned().copy_of(&stamped(KIB, seed))?, &b)?;
+        second.copy_from(&first, &a)?;
+        drop(first);
+        pool.device(&a).zeros::<u32>(KIB)?.record_stream(&b)?;
+        second.download(&mut result, &b)?;
+        assert_eq!(*result.read()?, stamped(KIB, seed));
+    }
+    Ok(())
+}
+
+fn pressure_and_trims(rig: &Simulated, pool: &Pool<Sim>) -> Result<(), Error> {
+    let (a, b) = (rig.stream(), rig.stream());
+    let mut kept = Vec::new();
+    for seed in 0..4 {
+        let mut block = pool.device(&a).zeros(MIB / 2)?;
+        block.slice_mut(..KIB).copy_from_slice(&stamped(KIB, seed), &a)?;
+        kept.push((block, seed));
+    }
+    kept.retain(|(_, seed)| seed % 2 == 1);
+    let moved = pool.device(&b).zeros::<u32>(MIB)?;
+    assert_eq!(moved.slice(..KIB).to_vec()?, [0; KIB]);
+    drop(moved);
+    pool.trim()?;
+    for (block, seed) in kept {
+        assert_eq!(block.slice(..KIB).to_vec()?, stamped(KIB, seed));
+    }
+    Ok(())
+}
+
+fn a_capture_in_a_scope(rig: &Simulated, pool: &Pool<Sim>) -> Result<(), Error> {
+    let a = rig.stream();
+    let mut result = pool.device(&a).zeros(KIB)?;
+    rig.begin_capture(&a);
+    let captured = pool.gpu_worker("gpu", &a).scope(|scratch| {
+        let mut middle = scratch.device().zeros(KIB)?;
+        middle.upload(&scratch.staging().copy_of(&stamped(KIB, 4))?, &a)?;
+        result.copy_from(&middle, &a)
+    });
+    let graph = rig.end_capture(&a);
+    captured?;
+    let _others = (pool.pinned().zeros::<u32>(KIB)?, pool.device(&a).zeros::<u32>(KIB)?);
+    rig.replay(&graph);
+    assert_eq!(result.to_vec()?, stamped(KIB, 4));
+    Ok(())
+}
+
+/// Returns how many calls were made.
+fn run(workload: Workload, mode: HeapMode, fault: SimFault, failing: std::ops::Range<u64>) -> u64 {
+    let rig = Simulated::start(mode);
+    let pool = rig.build(rig.builder().device_limit(8 * MIB).pinned_limit(8 * MIB));
+    let calls = Arc::new(AtomicU64::new(0));
+    let (counter, is_faultless) = (calls.clone(), failing.is_empty());
+    rig.sim.intercept(move |_| {
+        if failing.contains(&counter.fetch_add(1, Ordering::Relaxed)) { Err(fault) } else { Ok(()) }
+    });
+    let outcome = workload(&rig, &pool);
+    assert!(outcome.is_ok() || !is_faultless, "{outcome:?}");
+    rig.sim.intercept(|_| Ok(()));
+
+    // What is in quarantine may leave too little for the workload, but nothing else may.
+    rig.sync_all();
+    if mode == HeapMode::Segments {
+        // Small blocks would lodge in the large segments of the first run.
+        pool.trim().unwrap();
+    }
+    let stats = pool.stats();
+    let in_quarantine = stats.device.pending_bytes + stats.pinned.pending_bytes;
+    match workload(&rig, &pool) {
+        Err(Error::OutOfMemory(_)) if in_quarantine > 0 => {}
+        outcome => outcome.unwrap(),
+    }
+    rig.sync_all();
+    pool.trim().unwrap();
+    rig.audit(&pool);
+    for usage in [pool.stats().device, pool.stats().pinned] {
+        assert!(
+            usage.live_bytes == 0 && (usage.reserved_bytes == 0 || usage.pending_bytes > 0),
+            "{usage:?}"
+        );
+    }
+    rig.finish();
+    calls.load(Ordering::Relaxed)
+}
+
+fn sweep(workload: Workload) {
+    for mode in [HeapMode::Pages, HeapMode::Segments] {
+        let calls = run(workload, mode, SimFault::OutOfMemory, 0..0);
+        assert!(calls >= 10);
+        for (nth, fault) in (0..calls)
+            .flat_map(|nth| [(nth, SimFault::OutOfMemory), (nth, SimFault::IllegalAddress)])
+        {
+            for failing in [nth..nth + 1, nth..u64::MAX] {
+                println!("{mode:?}: {fault:?} in calls {failing:?}");
+                run(workload, mode, fault, failing);
+            }
+        }
+    }
+}
+
+#[test]
+fn any_call_may_fail_in_transfers() {
+    sweep(transfers_across_streams);
+}
+
+#[test]
+fn any_call_may_fail_under_pressure() {
+    sweep(pressure_and_trims);
+}
+
+#[test]
+fn any_call_may_fail_in_a_capture() {
+    sweep(a_capture_in_a_scope);
+}

@@ -1,0 +1,14 @@
+//! Faults that users of other GPU allocators have met, each reduced to a small case.
+//!
+//! A and B are streams. To *hold* one is to queue work on it that lasts until the test lets it go.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+mod arenas;
+mod devices;
+mod faults;
+mod graphs;
+mod limits;
+mod pinned;
+mod streams;
