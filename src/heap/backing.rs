@@ -21,6 +21,8 @@ pub(super) struct State {
     regions: Slab<Extent>,
     holes: Ranges<()>,
     mapped: BTreeMap<usize, Page>,
+    /// The most bytes that blocks have needed at once, as far as growth has seen.
+    demand: usize,
     /// Pages made for the request in hand, and not mapped yet.
     spare: Vec<Page>,
     /// The old addresses of moved pages. They stay mapped until the work queued on them has run.
@@ -37,6 +39,8 @@ pub(crate) struct Backing<'a> {
     pub(super) state: MutexGuard<'a, State>,
     /// The driver has refused memory to the request in hand.
     pub exhausted: bool,
+    /// A limit on reserved bytes, for the request in hand.
+    pub allowance: usize,
 }
 
 impl Backing<'_> {
@@ -69,13 +73,20 @@ impl Backing<'_> {
         zone != Zone::Combined && self.paging().is_ok()
     }
 
+    /// Returns the highest demand so far.
+    pub(crate) fn note_demand(&mut self, bytes: usize) -> usize {
+        self.state.demand = self.state.demand.max(bytes);
+        self.state.demand
+    }
+
     pub(crate) fn has_segments(&self) -> bool {
         self.state.regions.iter().any(|(_, &region)| is_fixed(region))
     }
 
     /// How many more bytes can be had without taking them from elsewhere in the heap.
     fn room(&self) -> usize {
-        let unreserved = self.heap.ceiling().saturating_sub(self.heap.reserved());
+        let unreserved =
+            self.heap.ceiling().min(self.allowance).saturating_sub(self.heap.reserved());
         self.state.spare.len() * self.heap.page + if self.exhausted { 0 } else { unreserved }
     }
 

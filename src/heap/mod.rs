@@ -95,7 +95,7 @@ impl Heap {
     }
 
     fn with_state<'a>(&'a self, state: MutexGuard<'a, backing::State>) -> Backing<'a> {
-        Backing { heap: self, state, exhausted: false }
+        Backing { heap: self, state, exhausted: false, allowance: usize::MAX }
     }
 }
 

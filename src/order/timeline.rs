@@ -95,7 +95,7 @@ impl Timeline {
     pub(crate) fn cover(&self, stamp: u64, need: Need) -> Result<Cover> {
         let known = self.fences.lock().iter().find(|&&(epoch, _)| epoch >= stamp).cloned();
         // Read after the search, since a fence leaves the list only once `passed` has risen.
-        if stamp <= self.passed.load(Ordering::Acquire) {
+        if stamp <= self.passed() {
             return Ok(Cover::Nothing);
         }
         let found = match known {
@@ -103,6 +103,11 @@ impl Timeline {
             None => self.close_epoch(need)?,
         };
         Ok(found.map_or(Cover::Unreachable, |(_, fence)| Cover::Fence(fence)))
+    }
+
+    /// The highest stamp that is known to be clean.
+    pub(crate) fn passed(&self) -> u64 {
+        self.passed.load(Ordering::Acquire)
     }
 
     /// The highest stamp that is known to be clean, after asking the driver.
@@ -123,7 +128,7 @@ impl Timeline {
             self.fences.lock().retain(|&(other, _)| other != epoch);
             passed?;
         }
-        Ok(self.passed.load(Ordering::Acquire))
+        Ok(self.passed())
     }
 
     fn close_epoch(&self, need: Need) -> Result<Option<(u64, Fence)>> {

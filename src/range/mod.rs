@@ -164,11 +164,13 @@ impl<T> Ranges<T> {
         self.give_away(nodes)
     }
 
-    /// Gives away the free ranges that border on addresses that are not ours.
-    pub(crate) fn drain_edges(&mut self) -> Vec<(Extent, u64)> {
+    /// Gives away each free range that borders on addresses that are not ours, if its stamp is `wanted`.
+    pub(crate) fn drain_edges(&mut self, wanted: impl Fn(u64) -> bool) -> Vec<(Extent, u64)> {
         let gaps = self.gaps.values().map(|&gap| self.node(gap));
         let mut nodes: Vec<u32> = gaps.flat_map(|gap| [gap.below, gap.above]).collect();
-        nodes.retain(|&node| matches!(self.node(node).state, State::Free { .. }));
+        nodes.retain(
+            |&node| matches!(self.node(node).state, State::Free { stamp, .. } if wanted(stamp)),
+        );
         nodes.dedup();
         self.give_away(nodes)
     }

@@ -128,7 +128,7 @@ fn run(ops: Vec<Op>) {
                     let grains = grains_of(run);
                     [map[grains.start - 1], map[grains.end]].contains(&Grain::Absent)
                 };
-                (ranges.drain_edges(), runs.into_iter().filter(at_edge).collect())
+                (ranges.drain_edges(|_| true), runs.into_iter().filter(at_edge).collect())
             }
         };
         assert_eq!(sorted(drained), expected);

@@ -12,11 +12,13 @@ use crate::order::{CLEAN, Cover, Need, Timeline};
 use crate::range::Extent;
 
 /// Whose free ranges a new block may be put together from, beside the stock.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub(super) enum Reach {
     /// Those at the edges of the asking lane's memory. No page moves.
     Edges,
     Own,
+    /// Also those of other lanes that no work can touch.
+    Completed,
     Everyone,
 }
 
@@ -74,7 +76,7 @@ impl Store {
         &'a self,
         backing: &Backing,
         asking: &'a Lane,
-        wanted @ (_, _, zone): (usize, usize, Zone),
+        wanted @ (len, _, zone): (usize, usize, Zone),
         reach: Reach,
         excused: &[&Lane],
     ) -> Option<(Plan, Vec<Extent>, Vec<Loan<'a>>)> {
@@ -84,22 +86,34 @@ impl Store {
         let capturing = home.as_ref().is_some_and(|home| home.graph.is_some());
 
         let lenders: Vec<&Lane> =
-            if reach == Reach::Everyone { self.lanes.iter().collect() } else { vec![asking] };
+            if reach > Reach::Own { self.lanes.iter().collect() } else { vec![asking] };
         let lenders =
             lenders.into_iter().filter(|&lane| !excused.iter().any(|&e| std::ptr::eq(e, lane)));
         let loans = lenders.map(|lane| {
             let mut state = lane.lock();
             let timeline = state.timeline.clone();
-            let ranges = match reach {
-                Reach::Edges => state.drain_edges(zone),
-                _ if std::ptr::eq(lane, asking) => state.drain(0, u64::MAX),
-                _ if state.is_held_by_graph() => Vec::new(),
-                // A capture can wait for nothing outside it.
-                _ if capturing && !in_stream_order(timeline.as_deref(), home.as_deref()) => {
-                    state.drain(0, CLEAN)
-                }
-                _ => state.drain(0, u64::MAX),
+            let is_asking = std::ptr::eq(lane, asking);
+            let passed = match &timeline {
+                Some(timeline) if !timeline.is_held_by_graph() => timeline.passed(),
+                _ => CLEAN,
             };
+            // A capture can wait for nothing outside it.
+            let can_wait = !capturing || in_stream_order(timeline.as_deref(), home.as_deref());
+            let up_to =
+                if is_asking || reach == Reach::Everyone && can_wait { u64::MAX } else { passed };
+            let mut ranges = Vec::new();
+            if reach == Reach::Edges {
+                ranges = state.drain_edges(zone, up_to);
+            } else if is_asking || !state.is_held_by_graph() {
+                // A shorter range between two live blocks can neither hold the block nor give a page.
+                ranges = state.drain(len.min(self.heap.page), up_to);
+                ranges
+                    .extend(Zone::ALL.into_iter().flat_map(|zone| state.drain_edges(zone, up_to)));
+            }
+            ranges
+                .iter_mut()
+                .filter(|idle| idle.stamp <= passed)
+                .for_each(|idle| idle.stamp = CLEAN);
             Loan { lane, timeline, ranges }
         });
         let mut loans: Vec<Loan> = loans.collect();
@@ -110,7 +124,10 @@ impl Store {
         let movable = match reach {
             Reach::Edges => Vec::new(),
             // Without a fence, nothing would tell when a moved page's old address can be unmapped.
-            _ if capturing => stocked.clone(),
+            _ if capturing => {
+                let clean = lent().filter(|idle| idle.stamp == CLEAN).map(|idle| idle.extent);
+                stocked.iter().copied().chain(clean).collect()
+            }
             _ => idle.clone(),
         };
         let plan = backing.plan(&idle, movable, wanted);

@@ -255,12 +255,11 @@ impl State {
         self.timeline.as_ref().is_some_and(|timeline| timeline.is_held_by_graph())
     }
 
-    /// The highest stamp among the free ranges of about `min_len` or more.
-    pub(super) fn newest_idle(&mut self, min_len: usize) -> Option<u64> {
+    /// The highest stamp and the total length of the free ranges of about `min_len` or more.
+    pub(super) fn survey(&mut self, min_len: usize) -> Option<(u64, usize)> {
         self.shelf.flush();
-        let newest =
-            |zone| self.shelf.zone(zone).free_ranges(min_len).map(|(_, stamp)| stamp).max();
-        Zone::ALL.map(newest).into_iter().max()?
+        let free = Zone::ALL.into_iter().flat_map(|zone| self.shelf.free_ranges(zone, min_len));
+        free.map(|(extent, stamp)| (stamp, extent.len)).reduce(|a, b| (a.0.max(b.0), a.1 + b.1))
     }
 
     /// Takes off the free ranges of about `min_len` or more whose stamps are at most `up_to`.
@@ -271,9 +270,9 @@ impl State {
         Zone::ALL.into_iter().flat_map(of_zone).collect()
     }
 
-    /// Takes off the free ranges of one zone that new memory could extend.
-    pub(super) fn drain_edges(&mut self, zone: Zone) -> Vec<Idle> {
-        tagged(self.shelf.zone(zone).drain_edges(), zone).collect()
+    /// Takes off the free ranges of one zone that other memory could extend, as far as stamp `up_to`.
+    pub(super) fn drain_edges(&mut self, zone: Zone, up_to: u64) -> Vec<Idle> {
+        tagged(self.shelf.zone(zone).drain_edges(|stamp| stamp <= up_to), zone).collect()
     }
 
     pub(super) fn put_back(&mut self, idle: Idle) {

@@ -1,6 +1,7 @@
 //! Taking idle memory off the lanes, once no queued work can touch it.
 #![forbid(unsafe_code)]
 
+use std::cmp::Reverse;
 use std::time::Duration;
 
 use super::Store;
@@ -14,37 +15,52 @@ use crate::sync::{Patience, linger};
 const ALLOWANCE: usize = 256 << 10;
 /// Lanes in use are left alone until together they have more than this to give.
 const WORTHWHILE: usize = 4 << 20;
-/// Shorter ranges would only splinter the stock.
-const SCRAP: usize = 32 << 10;
+/// A lane gives only ranges of a sixteenth of its live bytes or more, within these bounds. Shorter ones
+/// are the gaps that its own churn leaves and fills, and to take them would splinter both lanes.
+const SPARE_RANGE: (usize, usize) = (32 << 10, 16 << 20);
 /// A lane that allocates within this time is at work, and would soon want its memory back.
 const GLANCE: Duration = Duration::from_micros(5);
 /// How long `trim` gives queued work to finish.
 const TRIM_GRACE: Duration = Duration::from_millis(50);
 
 impl Store {
-    /// Before the heap grows: takes the memory of streams and threads whose turn is over.
-    pub(super) fn reclaim_spare(&self, backing: &Backing, asking: &Lane) {
+    /// Before the heap grows: takes the memory of streams and threads whose turn is over, until `serve`
+    /// succeeds.
+    pub(super) fn reclaim_spare<R>(
+        &self,
+        backing: &Backing,
+        asking: &Lane,
+        serve: impl Fn() -> Option<R>,
+    ) -> Option<R> {
         self.reclaim_abandoned(backing);
+        // Whoever had the backing before may have left enough, too.
+        if let Some(served) = serve() {
+            return Some(served);
+        }
         let others = self.lanes.iter().filter(|&lane| !std::ptr::eq(lane, asking));
         let spare = others.filter_map(|lane| {
-            let state = lane.lock();
-            let bytes = state.shelf.idle_bytes() + state.pending.bytes();
-            (bytes > ALLOWANCE && !state.is_held_by_graph()).then_some((
-                lane,
-                bytes,
-                state.total_requested,
-            ))
-        });
-        let spare: Vec<_> = spare.collect();
-        if spare.iter().map(|&(_, bytes, _)| bytes).sum::<usize>() <= WORTHWHILE {
-            return;
-        }
-        linger(GLANCE);
-        for (lane, _, total_requested) in spare {
-            if lane.lock().total_requested == total_requested {
-                _ = self.reclaim(lane, SCRAP, Need::Thrift, false);
+            let mut state = lane.lock();
+            if state.shelf.idle_bytes() + state.pending.bytes() <= ALLOWANCE
+                || state.is_held_by_graph()
+            {
+                return None;
             }
+            let min_len = (state.live / 16).clamp(SPARE_RANGE.0, SPARE_RANGE.1);
+            let bytes = state.survey(min_len).map_or(0, |(_, bytes)| bytes) + state.pending.bytes();
+            (bytes > 0).then_some((Reverse(bytes), min_len, state.total_requested, lane))
+        });
+        let mut spare: Vec<_> = spare.collect();
+        if spare.iter().map(|(bytes, ..)| bytes.0).sum::<usize>() <= WORTHWHILE {
+            return None;
         }
+        spare.sort_by_key(|&(bytes, ..)| bytes);
+        linger(GLANCE);
+        spare.retain(|&(_, _, total_requested, lane)| {
+            lane.lock().total_requested == total_requested
+        });
+        spare.into_iter().find_map(|(_, min_len, _, lane)| {
+            self.reclaim(lane, min_len, Need::Thrift, false).ok().and_then(|_| serve())
+        })
     }
 
     /// Lets go of abandoned streams, unless another thread is busy with the heap.
@@ -70,8 +86,17 @@ impl Store {
         outcomes.into_iter().try_fold(false, |so_far, busy| Ok(so_far | busy?))
     }
 
-    /// Moves a lane's clean ranges into stock, and fences the others so that they become clean.
-    /// Returns whether any of its memory is waiting.
+    /// Learns what has finished on the lanes, and returns whether some of their memory is still waiting.
+    /// A lane whose fences fail keeps its memory, and the others may still have enough.
+    pub(super) fn catch_up_all(&self, _: &Backing, asking: &Lane, expedite: bool) -> bool {
+        // The asking lane can use its own free ranges as they are.
+        let min_len = |lane| if std::ptr::eq(lane, asking) { usize::MAX } else { 0 };
+        let outcomes =
+            self.lanes.iter().map(|lane| catch_up(lane, min_len(lane), Need::Pressure, expedite));
+        outcomes.filter(|outcome| matches!(outcome, Ok((_, true)))).count() > 0
+    }
+
+    /// Moves a lane's clean ranges into stock. Returns whether any of its memory is waiting.
     pub(super) fn reclaim(
         &self,
         lane: &Lane,
@@ -79,26 +104,13 @@ impl Store {
         need: Need,
         expedite: bool,
     ) -> Result<bool> {
-        lane.settle(need, expedite);
-        let mut state = lane.lock();
-        let mut waiting = state.pending.bytes() > state.pending.quarantined_bytes();
-        let Some(newest) = state.newest_idle(min_len) else { return Ok(waiting) };
-        if state.is_held_by_graph() {
-            return Ok(true);
+        let (clean, waiting) = catch_up(lane, min_len, need, expedite)?;
+        if let Some(clean) = clean {
+            // Under the stock's lock, so that the memory is never out of sight of a request.
+            let mut stock = self.heap.stock.lock();
+            let drained = lane.lock().drain(min_len, clean);
+            drained.into_iter().for_each(|idle| stock.put(idle.extent));
         }
-        let timeline = state.timeline.clone();
-        drop(state);
-
-        let mut clean = CLEAN;
-        if let Some(timeline) = timeline {
-            let cover = timeline.cover(newest, need)?;
-            clean = timeline.poll(expedite)?;
-            waiting |= clean < newest && !(matches!(cover, Cover::Unreachable) && timeline.eager);
-        }
-        // Under the stock's lock, so that the memory is never out of sight of a request.
-        let mut stock = self.heap.stock.lock();
-        let drained = lane.lock().drain(min_len, clean);
-        drained.into_iter().for_each(|idle| stock.put(idle.extent));
         Ok(waiting)
     }
 
@@ -128,4 +140,27 @@ impl Store {
         let released = backing.trim();
         (before - self.heap.reserved(), released.and(waiting))
     }
+}
+
+/// Frees a lane's pending blocks where it can, and fences its free ranges of about `min_len` or more so
+/// that they become clean. Returns the highest clean stamp, if the lane has such ranges to give, and
+/// whether any of its memory is waiting.
+fn catch_up(
+    lane: &Lane,
+    min_len: usize,
+    need: Need,
+    expedite: bool,
+) -> Result<(Option<u64>, bool)> {
+    lane.settle(need, expedite);
+    let mut state = lane.lock();
+    let waiting = state.pending.bytes() > state.pending.quarantined_bytes();
+    let Some((newest, _)) = state.survey(min_len) else { return Ok((None, waiting)) };
+    if state.is_held_by_graph() {
+        return Ok((None, true));
+    }
+    let Some(timeline) = state.timeline.clone() else { return Ok((Some(CLEAN), waiting)) };
+    drop(state);
+    let is_hopeless = matches!(timeline.cover(newest, need)?, Cover::Unreachable) && timeline.eager;
+    let clean = timeline.poll(expedite)?;
+    Ok((Some(clean), waiting || clean < newest && !is_hopeless))
 }

@@ -23,12 +23,25 @@ use crate::heap::Backing;
 use crate::order::{CLEAN, Need};
 use crate::process::thread_id;
 use crate::range::{Extent, GRAIN, Placed};
+use crate::request::Residency;
 use crate::sync::Patience;
 
 /// A lane takes memory for small blocks in spans of an eighth of what it has live, within these.
 const SPAN: (usize, usize) = (64 << 10, 1 << 20);
 /// A segment cannot move, so a request that needs one back gives its work this long to finish.
 const SEGMENT_GRACE: Duration = Duration::from_secs(1);
+/// How far beyond the most that it has needed the pinned heap grows before it moves pages.
+const PINNED_SLACK_PERCENT: usize = 15;
+
+/// The bytes that keep a request out.
+struct InTheWay {
+    /// Those that nobody will free while this thread waits.
+    own: usize,
+    /// Those that the end of all queued work would not free.
+    all: usize,
+    /// Those that it would.
+    pending: usize,
+}
 
 impl Store {
     pub(super) fn refill(&self, lane: &Lane, order: &Order) -> Result<Placed> {
@@ -45,21 +58,21 @@ impl Store {
                 return Ok(placed);
             }
             let mut backing = self.heap.backing();
-            // Whoever had the backing before may have left enough.
-            let placed = self.reuse(lane, order).or_else(|| {
-                self.reclaim_spare(&backing, lane);
-                self.reuse(lane, order)
-            });
-            if let Some(placed) = placed {
+            if let Some(placed) = self.reclaim_spare(&backing, lane, || self.reuse(lane, order)) {
                 return Ok(placed);
             }
-            let mut grant =
-                self.grow(&mut backing, lane, self.span(lane, order), order, Reach::Edges)?;
-            let mut busy = false;
+            let (mut grant, mut busy) = (self.expand(&mut backing, lane, order)?, false);
             if grant.is_none() {
-                // A lane whose fences fail keeps its memory. The others may still have enough.
-                busy = self.reclaim_all(&backing, waiting).unwrap_or(false);
-                grant = self.squeeze(&mut backing, lane, order)?;
+                busy = self.catch_up_all(&backing, lane, waiting);
+                if order.len + self.in_the_way(lane).all <= self.heap.ceiling() {
+                    grant = self.squeeze(&mut backing, lane, order)?;
+                    if grant.is_none() && (backing.has_segments() || !backing.is_paged(order.zone))
+                    {
+                        busy = self.reclaim_all(&backing, waiting).unwrap_or(false);
+                        backing.release_idle()?;
+                        grant = self.grow(&mut backing, lane, order.len, order, Reach::Everyone)?;
+                    }
+                }
             }
             if let Some((extent, stamp)) = grant {
                 return Ok(lane.lock().adopt(extent, stamp, order, &self.shared));
@@ -72,7 +85,7 @@ impl Store {
             drop(backing);
             let grace =
                 grace.get_or_insert_with(|| Patience::new(self.waiting.grace.max(for_segments)));
-            let (own, all) = self.in_the_way();
+            let InTheWay { own, all, .. } = self.in_the_way(lane);
             let (first, paused) = (!waiting, Instant::now());
             waiting = order.len + own <= ceiling && patience.pause()
                 || busy && order.len + all <= ceiling && grace.pause();
@@ -88,8 +101,7 @@ impl Store {
         lane.settle(Need::Thrift, false);
         self.reuse(lane, order).or_else(|| {
             let mut backing = self.heap.backing();
-            self.reclaim_spare(&backing, lane);
-            self.reuse(lane, order).or_else(|| {
+            self.reclaim_spare(&backing, lane, || self.reuse(lane, order)).or_else(|| {
                 let (extent, stamp) =
                     self.grow(&mut backing, lane, order.len, order, Reach::Edges).ok()??;
                 Some(lane.lock().adopt(extent, stamp, order, &self.shared))
@@ -124,9 +136,30 @@ impl Store {
         (lane.lock().live / 8).clamp(SPAN.0, SPAN.1).next_multiple_of(GRAIN).max(order.len)
     }
 
-    /// Rungs 5 to 7.
+    /// Rung 4. Pinned memory is scarce, and to move a page costs a quarter of pinning a new one. So a
+    /// large pinned block that would take the heap far beyond the most that it has needed moves pages.
+    fn expand(&self, backing: &mut Backing, lane: &Lane, order: &Order) -> Result<Option<Grant>> {
+        let page = self.heap.page;
+        if self.shared.residency == Residency::Pinned
+            && order.len >= page
+            && backing.is_paged(order.zone)
+        {
+            let InTheWay { all, pending, .. } = self.in_the_way(lane);
+            let most =
+                backing.note_demand((all + pending + order.len).max(self.shared.totals.peak()));
+            backing.allowance = most + most / 100 * PINNED_SLACK_PERCENT + page;
+            let grant = self.grow(backing, lane, order.len, order, Reach::Own);
+            backing.allowance = usize::MAX;
+            if !matches!(grant, Ok(None)) {
+                return grant;
+            }
+        }
+        self.grow(backing, lane, self.span(lane, order), order, Reach::Edges)
+    }
+
+    /// Rungs 5 and 6.
     fn squeeze(&self, backing: &mut Backing, lane: &Lane, order: &Order) -> Result<Option<Grant>> {
-        for reach in [Reach::Own, Reach::Everyone] {
+        for reach in [Reach::Own, Reach::Completed, Reach::Everyone] {
             // The first try may be the one to learn that the driver has run out.
             let was_exhausted = backing.exhausted;
             let mut grant = self.grow(backing, lane, order.len, order, reach)?;
@@ -137,11 +170,7 @@ impl Store {
                 return Ok(grant);
             }
         }
-        if backing.is_paged(order.zone) && !backing.has_segments() {
-            return Ok(None);
-        }
-        backing.release_idle()?;
-        self.grow(backing, lane, order.len, order, Reach::Everyone)
+        Ok(None)
     }
 
     /// Gets memory as a request would, and leaves it in stock.
@@ -179,18 +208,17 @@ impl Store {
         Ok(())
     }
 
-    /// The bytes that nobody will free while this thread waits, and those that queued work's end
-    /// will not.
-    fn in_the_way(&self) -> (usize, usize) {
-        let (mut own, mut all) = (self.heap.stuck(), self.heap.stuck());
+    fn in_the_way(&self, asking: &Lane) -> InTheWay {
+        let mut bytes = InTheWay { own: self.heap.stuck(), all: self.heap.stuck(), pending: 0 };
         for lane in self.lanes.iter() {
             let state = lane.lock();
             let (live, lost) = (state.live + state.padding, state.pending.quarantined_bytes());
-            own += lost + if state.user == thread_id() { live } else { 0 };
-            all +=
-                lost + live + if state.is_held_by_graph() { state.shelf.idle_bytes() } else { 0 };
+            let in_graph = state.is_held_by_graph() && !std::ptr::eq(lane, asking);
+            bytes.own += lost + if state.user == thread_id() { live } else { 0 };
+            bytes.all += lost + live + if in_graph { state.shelf.idle_bytes() } else { 0 };
+            bytes.pending += state.pending.bytes() - lost;
         }
-        (own, all)
+        bytes
     }
 
     fn out_of_memory(&self, order: &Order, at_limit: bool) -> Error {

@@ -107,6 +107,14 @@ impl Shelf {
         self.recent_bytes + self.zones.iter().map(Ranges::free_bytes).sum::<usize>()
     }
 
+    pub(super) fn free_ranges(
+        &self,
+        zone: Zone,
+        min_len: usize,
+    ) -> impl Iterator<Item = (Extent, u64)> {
+        self.zones[zone as usize].free_ranges(min_len)
+    }
+
     pub(super) fn zone(&mut self, zone: Zone) -> &mut Ranges<Option<Label>> {
         &mut self.zones[zone as usize]
     }

@@ -8,6 +8,7 @@ mod common;
 mod arenas;
 mod devices;
 mod faults;
+mod footprint;
 mod graphs;
 mod limits;
 mod pinned;
