@@ -5,7 +5,7 @@ use std::fmt;
 use bytesize::ByteSize;
 
 use crate::request::{MAX_ALIGN, Residency};
-use crate::stats::{Share, Usage, printable};
+use crate::stats::{Damage, Share, Usage};
 
 /// The result of this crate's fallible calls.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -73,6 +73,9 @@ pub enum Error {
     /// A size or a setting cannot be used. The text names it and says why.
     #[error("{0}")]
     Config(Box<str>),
+    /// [`Pool::check`](crate::Pool::check) found writes where there should be none.
+    #[error("{}", .0.iter().map(Damage::to_string).collect::<Vec<_>>().join("; "))]
+    Damaged(Box<[Damage]>),
     /// The pool was inherited through `fork`.
     #[error("this process is a fork of the one that made the pool, and cannot use it or CUDA")]
     Forked,
@@ -121,12 +124,8 @@ impl fmt::Display for OutOfMemory {
             size(self.usage.cached_bytes),
             self.usage.limit_bytes.map_or_else(|| "none".into(), size),
         )?;
-        for (place, Share { name, live_blocks, live_bytes, .. }) in self.holders.iter().enumerate()
-        {
-            let lead = if place == 0 { "; biggest holders:" } else { "," };
-            let (bytes, plural) =
-                (ByteSize(*live_bytes as u64), if *live_blocks == 1 { "" } else { "s" });
-            write!(f, "{lead} {} ({bytes} in {live_blocks} block{plural})", printable(name))?;
+        for (place, holder) in self.holders.iter().enumerate() {
+            write!(f, "{} {holder}", if place == 0 { "; biggest holders:" } else { "," })?;
         }
         Ok(())
     }

@@ -11,6 +11,7 @@
 //! | `report` | who holds what, as data and as text |
 //! | `allocator` | the one trait, and its block |
 //! | `store` | one kind of memory, shared out in lanes; limits and statistics |
+//! | `watch` | recordings, and what checked mode has found |
 //! | `heap`, `order` | pages and segments; who may touch what, and when |
 //! | `backend` | the only code that calls a driver: `Cuda` or `Sim` |
 //! | `range`, `sync`, `process` | the range allocator, locks, forks and exit |
@@ -48,6 +49,7 @@ mod size;
 mod stats;
 mod store;
 mod sync;
+mod watch;
 
 /// The version of cudarc whose types this crate takes.
 pub use cudarc;
@@ -68,7 +70,7 @@ pub use pool::{Builder, DeviceAllocator, HostPool, PinnedAllocator, Pool, Timer,
 pub use report::{HeapInfo, MemoryReport, Report};
 pub use request::{Access, Request, Residency};
 pub use size::parse_size;
-pub use stats::{Allocation, Owner, Share, Stats, Usage};
+pub use stats::{Allocation, Damage, Owner, Share, Stats, Usage};
 
 /// The names that most programs need.
 pub mod prelude {

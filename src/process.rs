@@ -4,6 +4,8 @@ use std::cell::Cell;
 use std::sync::{Arc, Once, Weak};
 use std::time::Duration;
 
+use once_cell::race::OnceBox;
+
 use crate::error::{Error, Result};
 use crate::sync::unmodelled::{AtomicBool, AtomicU32, AtomicU64, RwLock};
 use crate::sync::{Ordering, thread_local};
@@ -22,6 +24,13 @@ static BACKGROUND: RwLock<()> = RwLock::new(());
 pub(crate) struct Birth(u32);
 
 impl Birth {
+    /// Inherited in every process, so that one test can stand for a fork and for another rare case.
+    pub(crate) const NEVER: Self = Self(u32::MAX);
+
+    pub(crate) fn is_in_fork(self) -> bool {
+        self.0 != 0
+    }
+
     pub(crate) fn now() -> Self {
         #[cfg(unix)]
         {
@@ -46,12 +55,32 @@ impl Birth {
     }
 }
 
-/// Notices the process's exit. Call it after the driver has started: exit handlers run in reverse
-/// order, so ours then runs before the driver's.
-pub(crate) fn watch_exit() {
+/// A static that a forked child gets afresh, since another thread may have held its locks.
+pub(crate) struct PerProcess<T>(OnceBox<(Birth, T, Self)>);
+
+impl<T: Default> PerProcess<T> {
+    pub(crate) const fn new() -> Self {
+        Self(OnceBox::new())
+    }
+
+    pub(crate) fn get(&self) -> &T {
+        let fresh = || Box::new((Birth::now(), T::default(), Self::new()));
+        let (birth, value, next) = self.0.get_or_init(fresh);
+        if birth.is_inherited() { next.get() } else { value }
+    }
+}
+
+/// Has `handler` run at exit, before those that were registered earlier.
+pub(crate) fn at_exit(handler: extern "C" fn()) {
     unsafe extern "C" {
         safe fn atexit(handler: extern "C" fn()) -> std::ffi::c_int;
     }
+    atexit(handler);
+}
+
+/// Notices the process's exit. Call it after the driver has started: exit handlers run in reverse
+/// order, so ours then runs before the driver's.
+pub(crate) fn watch_exit() {
     extern "C" fn exiting() {
         EXITING.store(true, Ordering::SeqCst);
         if FORKS.load(Ordering::Relaxed) == 0 {
@@ -59,7 +88,7 @@ pub(crate) fn watch_exit() {
         }
     }
     static HOOK: Once = Once::new();
-    HOOK.call_once(|| _ = atexit(exiting));
+    HOOK.call_once(|| at_exit(exiting));
 }
 
 pub(crate) fn check_running() -> Result<()> {

@@ -137,6 +137,47 @@ pub struct Share {
     pub total_requested_bytes: Option<u64>,
 }
 
+impl fmt::Display for Share {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (name, bytes) = (printable(&self.name), ByteSize(self.live_bytes as u64));
+        let plural = if self.live_blocks == 1 { "" } else { "s" };
+        write!(f, "{name} ({bytes} in {} block{plural})", self.live_blocks)
+    }
+}
+
+/// Writes that [checked mode](crate::Builder::checked) found outside a block, or in a freed one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[non_exhaustive]
+pub struct Damage {
+    /// The block, which may have been freed since.
+    pub allocation: Allocation,
+    /// Where the first changed byte is, from the block's address. Below 0 it is an underrun, from
+    /// the requested size up an overrun, and in between a write after the free.
+    pub offset: isize,
+    /// How many bytes had changed.
+    pub bytes: usize,
+}
+
+impl fmt::Display for Damage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { allocation, offset, bytes } = self;
+        let Allocation { address, requested_bytes, residency, owner, tag, .. } = allocation;
+        let kind = match usize::try_from(*offset) {
+            Err(_) => "write before the start",
+            Ok(offset) if offset >= *requested_bytes => "write past the end",
+            Ok(_) => "write after free",
+        };
+        write!(
+            f,
+            "{kind}: {bytes} B changed, the first at offset {offset} of the {requested_bytes} B \
+             block {} at {address:#x} ({residency}, {})",
+            tag.map_or_else(|| UNTAGGED.into(), |tag| format!("{tag:?}")),
+            printable(&owner.to_string()),
+        )
+    }
+}
+
 /// Adds up [`Share`]s by a key.
 pub(crate) struct Shares<K>(BTreeMap<K, Share>);
 

@@ -68,6 +68,9 @@ pub(super) struct Arena {
 #[derive(Default)]
 struct Cold {
     chunks: Vec<Chunk>,
+    /// In a pool that is recorded or checked the arena has no chunk, and each piece is a block.
+    /// With each goes the arena's `detours` when it was added.
+    pieces: Vec<(usize, Lease)>,
     large_blocks: usize,
     gauge: Gauge,
 }
@@ -121,6 +124,12 @@ impl Arena {
         pool.store().shared().birth.check()?;
         let mut cold = self.cold.lock();
         self.detours.set(self.detours.get() + 1);
+        if pool.store().shared().watch.is_some() {
+            let piece = pool.store().lease_to_thread(&request.or_tag(pool.default_tag()))?;
+            let address = piece.address();
+            cold.pieces.push((self.detours.get(), piece));
+            return Ok(address);
+        }
         let offset =
             (size >= LARGE).then(|| (cold.large_blocks * STAGGER % ALIASING) & !(align - 1));
         let below = |cursor: usize| {
@@ -203,6 +212,7 @@ impl Arena {
 
     fn rewind_slowly(&self, mark: Mark, live: usize, outermost: bool, totals: &Totals) {
         let mut cold = self.cold.lock();
+        while cold.pieces.pop_if(|(added_at, _)| *added_at > mark.detours).is_some() {}
         cold.gauge.rose_to(live, totals);
         if outermost {
             cold.gauge.publish(0, totals);

@@ -206,7 +206,7 @@ impl<'s> Allocator<'s> for CpuScope<'s> {
             0 => align,
             _ => self.arena.bump(len, align).map_or_else(|| self.place(request), Ok)?,
         };
-        let padding = self.arena.used() - before - len;
+        let padding = (self.arena.used() - before).saturating_sub(len);
         Ok(Block(Origin::Bumped { address, len, padding, tag, worker: self.name }))
     }
 }

@@ -54,6 +54,8 @@ calls! {
     Fill,
     /// Queuing a copy.
     Copy,
+    /// Queuing one of checked mode's kernels.
+    Inspect,
 }
 
 impl Call {

@@ -6,6 +6,7 @@
 mod calls;
 pub(crate) mod cuda;
 mod huge;
+pub(crate) mod inspect;
 mod rows;
 pub(crate) mod sim;
 mod source;
@@ -219,6 +220,8 @@ pub trait Driver: Any + Send + Sync {
 
     fn device_memory(self: Arc<Self>) -> Box<dyn Source>;
     fn pinned_memory(self: Arc<Self>) -> Box<dyn Source>;
+    /// What checked mode needs for this device's memory. It may wait for the GPU.
+    fn inspector(self: Arc<Self>) -> Result<Box<dyn inspect::Inspector>>;
 
     /// Names a stream of this backend, which may be another device's.
     fn identify(&self, stream: &dyn Any) -> Result<RawStream>;

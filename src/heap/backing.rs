@@ -212,6 +212,20 @@ impl Backing<'_> {
         Ok(Some(block))
     }
 
+    /// A segment that the driver knows to be just `bytes` long, if there is room for one.
+    pub(crate) fn add_exact_segment(&mut self, bytes: usize, zone: Zone) -> Result<Option<Extent>> {
+        let len = bytes.next_multiple_of(GRAIN);
+        if len > self.room() {
+            return Ok(None);
+        }
+        let start = match self.heap.source.allocate_segment(bytes, zone.segment()) {
+            Ok(start) => start,
+            Err(error) => return self.refused(error).map(|()| None),
+        };
+        self.add_reserved(len);
+        Ok(Some(self.add_region(start, len, zone, true)))
+    }
+
     /// Puts a new segment of huge pages in stock, if there is room for one.
     pub(crate) fn add_huge_segment(&mut self, len: usize) -> Result<bool> {
         let size = len.next_multiple_of(self.heap.page).min(self.room() / GRAIN * GRAIN);

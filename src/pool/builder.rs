@@ -1,9 +1,11 @@
 //! A pool's configuration, from code and from the environment.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::diagnose::EndHook;
+use super::modes::Choices;
 use super::{HostPool, Inner, Pool};
 use crate::backend::{Backend, Source};
 use crate::error::{Error, Result};
@@ -27,6 +29,7 @@ pub struct Builder {
     heap_mode: Option<HeapMode>,
     timeout: Option<Duration>,
     on_end: Option<EndHook>,
+    modes: Choices,
     reads_env: bool,
     grace: Duration,
 }
@@ -56,6 +59,36 @@ impl Builder {
         Self { heap_mode: Some(mode), ..self }
     }
 
+    /// Records every allocation and free in a file that `stratapool replay` reads, as
+    /// `STRATAPOOL_TRACE=file` does for every pool.
+    ///
+    /// A process empties the file when it first opens it, and its pools then share it. `%p` stands
+    /// for the process's id. A forked child, or a process that finds another one recording there,
+    /// writes `name.{id}.csv` instead.
+    pub fn trace(mut self, file: impl Into<PathBuf>) -> Self {
+        self.modes.trace = Some(file.into());
+        self
+    }
+
+    /// Puts guards round each block and poison in freed ones, as `STRATAPOOL_CHECKED=1` does for
+    /// every pool. Damage goes to standard error as it is found, and [`Pool::check`] returns it.
+    ///
+    /// The guards count as padding, and freed blocks stay pending for a while. Building the pool
+    /// loads a kernel, which can wait for the GPU.
+    pub fn checked(mut self, on: bool) -> Self {
+        self.modes.checked = Some(on);
+        self
+    }
+
+    /// Makes each request for device or pinned memory a driver allocation of just its size, so that
+    /// `compute-sanitizer` sees it, as `STRATAPOOL_PASS_THROUGH=1` does for every pool.
+    ///
+    /// **A drop then waits for the GPU.** That memory gets no guards, even in checked mode.
+    pub fn pass_through(mut self, on: bool) -> Self {
+        self.modes.pass_through = Some(on);
+        self
+    }
+
     /// Has `hook` called with a last report when the pool's last handle drops, on that thread. Its
     /// [`leaks`](Report::leaks) are the blocks that are still live. A global pool has no end.
     pub fn on_end(self, hook: impl Fn(&Report) + Send + Sync + 'static) -> Self {
@@ -71,7 +104,8 @@ impl Builder {
     /// | `STRATAPOOL_WAIT_AT_LIMIT` | [`wait_at_limit`](Self::wait_at_limit) | `500ms`, `2 s` |
     /// | `STRATAPOOL_HEAP_MODE` | [`heap_mode`](Self::heap_mode) | `auto`, `pages`, `segments` |
     ///
-    /// An empty variable counts as unset.
+    /// An empty variable counts as unset. The variables for [`trace`](Self::trace),
+    /// [`checked`](Self::checked) and [`pass_through`](Self::pass_through) are read without this.
     pub fn with_env(self) -> Self {
         Self { reads_env: true, ..self }
     }
@@ -86,7 +120,8 @@ impl Builder {
     ///
     /// # Errors
     ///
-    /// [`Error::Config`], naming a variable whose value cannot be used.
+    /// [`Error::Config`], naming a variable whose value cannot be used or a file that cannot be
+    /// recorded to. In checked mode, the driver's failure to load the kernel.
     pub fn build<B: Backend>(self, backend: B) -> Result<Pool<B>> {
         let driver = backend.driver();
         let (device, pinned) = (driver.clone().device_memory(), driver.clone().pinned_memory());
@@ -103,17 +138,21 @@ impl Builder {
             None => Waiting { timeout: Duration::ZERO, grace: self.grace },
         };
 
-        let host = HostPool::new();
+        let modes = self.modes.resolve()?;
+        let host = HostPool::with_modes(&modes);
         let store = |residency, source: Box<dyn Source>, page, limit| {
             let (heap, roster) =
                 (Heap::new(source, mode, page, limit), host.store().shared().roster.clone());
-            StoreOwner::new(Store::new(residency, Some(driver.clone()), heap, waiting, roster))
+            let (watch, driver) = (modes.watch(residency, Some(&driver))?, Some(driver.clone()));
+            Ok::<_, Error>(StoreOwner::new(Store::new(
+                residency, driver, heap, waiting, roster, watch,
+            )))
         };
         let room = device.capacity().min(device_limit.unwrap_or(usize::MAX));
         let page = if room >= PLENTY { LARGE_PAGE } else { BASE_PAGE };
         let device =
-            store(Residency::Device { ordinal: driver.ordinal() }, device, page, device_limit);
-        let pinned = store(Residency::Pinned, pinned, BASE_PAGE, pinned_limit);
+            store(Residency::Device { ordinal: driver.ordinal() }, device, page, device_limit)?;
+        let pinned = store(Residency::Pinned, pinned, BASE_PAGE, pinned_limit)?;
         let inner = Arc::new(Inner { host, pinned, device, backend, on_end: self.on_end });
         inner.device.shared().staging.connect(Arc::<Inner<B>>::downgrade(&inner));
         Ok(Pool { inner })
@@ -126,17 +165,19 @@ impl Builder {
         name: &str,
         parse: impl Fn(&str) -> Result<T>,
     ) -> Result<Option<T>> {
-        if set.is_some() || !self.reads_env {
-            return Ok(set);
-        }
-        let name = format!("STRATAPOOL_{name}");
-        let value = std::env::var_os(&name).unwrap_or_default();
-        // Files of variables often keep the quotes that a shell would take off.
-        let text = value.to_string_lossy();
-        let text = text.trim().trim_matches(['"', '\'']);
-        let parsed = (!text.is_empty()).then(|| parse(text)).transpose();
-        parsed.map_err(|error| Error::Config(format!("{name}: {error}").into()))
+        if set.is_some() || !self.reads_env { Ok(set) } else { variable(name, parse) }
     }
+}
+
+/// The value of `STRATAPOOL_{name}`, unless it is empty.
+pub(super) fn variable<T>(name: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
+    let name = format!("STRATAPOOL_{name}");
+    let value = std::env::var_os(&name).unwrap_or_default();
+    // Files of variables often keep the quotes that a shell would take off.
+    let text = value.to_string_lossy();
+    let text = text.trim().trim_matches(['"', '\'']);
+    let parsed = (!text.is_empty()).then(|| parse(text)).transpose();
+    parsed.map_err(|error| Error::Config(format!("{name}: {error}").into()))
 }
 
 fn parse_mode(text: &str) -> Result<HeapMode> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::{HostPool, Inner, Pool};
 use crate::backend::Backend;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::report::{HeapInfo, MemoryReport, Report, Subject};
 use crate::store::Store;
 
@@ -31,12 +31,40 @@ impl<B: Backend> Pool<B> {
         self.inner.report(false)
     }
 
+    /// In [checked mode](super::Builder::checked), waits for the pool's streams and then verifies
+    /// every guard, and the poison of every freed block that is still held back.
+    ///
+    /// It does not wait for work on a live block from another stream than its home, or from a
+    /// borrowed stream. Synchronise those first.
+    ///
+    /// ```
+    /// use stratapool::prelude::*;
+    ///
+    /// let sim = Sim::new();
+    /// let (stream, pool) = (sim.new_stream(), Pool::builder().checked(true).build(sim)?);
+    /// let scores = pool.device(&stream).tag("scores").zeros::<u8>(1000)?;
+    /// let address = scores.address();
+    /// // SAFETY: the byte too many lands in the guard.
+    /// unsafe { stream.launch(move |memory| memory.fill(address, 1001, 7)) }?;
+    /// let Err(Error::Damaged(found)) = pool.check() else { panic!() };
+    /// assert_eq!((found[0].allocation.tag, found[0].offset), (Some("scores"), 1000));
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Damaged`], with what has been found since the last call. [`Error::Unsupported`] if
+    /// the pool is not in checked mode, or the driver's failure.
+    pub fn check(&self) -> Result<()> {
+        check(&[&self.inner.device, &self.inner.pinned, self.host().store()])
+    }
+
     /// Which heap mode device memory and pinned memory have, in that order, and why. If a heap has
     /// not grown yet, this makes its trial mapping.
     ///
     /// # Errors
     ///
-    /// [`Error::Forked`](crate::Error::Forked).
+    /// [`Error::Forked`].
     pub fn heaps(&self) -> Result<[HeapInfo; 2]> {
         Ok([HeapInfo::of(&self.inner.device)?, HeapInfo::of(&self.inner.pinned)?])
     }
@@ -48,11 +76,30 @@ impl HostPool {
         MemoryReport::new(&self.subject())
     }
 
+    /// Verifies the guards and the poison: see [`Pool::check`].
+    ///
+    /// # Errors
+    ///
+    /// As for that method.
+    pub fn check(&self) -> Result<()> {
+        check(&[self.store()])
+    }
+
     fn subject(&self) -> Subject<'_> {
         let inherited = self.store().shared().birth.is_inherited();
         let scratch = if inherited { Vec::new() } else { self.arenas().scratch() };
         Subject { store: self.store(), usage: self.usage(), scratch }
     }
+}
+
+fn check(stores: &[&Store]) -> Result<()> {
+    let checkers = stores.iter().map(|store| store.check()).collect::<Result<Vec<_>>>()?;
+    if checkers.iter().all(Option::is_none) {
+        return Err(Error::Unsupported("the pool is not in checked mode"));
+    }
+    // Only now, so that an error above loses no finding.
+    let found: Box<_> = checkers.iter().flatten().flat_map(|checker| checker.take_new()).collect();
+    if found.is_empty() { Ok(()) } else { Err(Error::Damaged(found)) }
 }
 
 impl<B> Inner<B> {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bytemuck::Zeroable;
 
+use super::modes::Choices;
 use crate::allocator::{Allocator, Block};
 use crate::arena::{Arenas, CpuWorker};
 use crate::backend::system::System;
@@ -14,6 +15,7 @@ use crate::heap::{BASE_PAGE, Heap, HeapMode};
 use crate::request::{Access, Request, Residency};
 use crate::stats::{Allocation, Usage};
 use crate::store::{Store, StoreOwner, Waiting};
+use crate::watch::Modes;
 
 /// A caching pool of ordinary host memory, for what only the CPU touches. It needs no driver.
 ///
@@ -40,10 +42,17 @@ struct Inner {
 }
 
 impl HostPool {
-    /// An empty pool.
+    /// An empty pool. It reads the variables that [record](crate::Builder::trace) and
+    /// [check](crate::Builder::checked) a pool, and warns of a value that it cannot use.
     pub fn new() -> Self {
+        Self::with_modes(&Choices::from_env_or_none())
+    }
+
+    pub(super) fn with_modes(modes: &Modes) -> Self {
+        let watch = modes.watch(Residency::Pageable, None).expect("only a driver can fail");
         let heap = Heap::new(Box::new(System::new()), HeapMode::Auto, BASE_PAGE, None);
-        let store = Store::new(Residency::Pageable, None, heap, Waiting::default(), Arc::default());
+        let store =
+            Store::new(Residency::Pageable, None, heap, Waiting::default(), Arc::default(), watch);
         Self {
             inner: Arc::new(Inner { arenas: Arenas::default(), store: StoreOwner::new(store) }),
             tag: None,

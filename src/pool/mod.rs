@@ -4,6 +4,7 @@ mod builder;
 mod device;
 mod diagnose;
 mod host;
+mod modes;
 mod pinned;
 mod timer;
 mod warm;

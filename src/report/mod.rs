@@ -10,7 +10,7 @@ use crate::backend::Calls;
 use crate::error::{Error, Result};
 use crate::heap::HeapMode;
 use crate::request::Residency;
-use crate::stats::{Allocation, Owner, Share, Shares, UNTAGGED, Usage};
+use crate::stats::{Allocation, Damage, Owner, Share, Shares, UNTAGGED, Usage};
 use crate::store::{Entry, Store, holders};
 use crate::sync::Ordering;
 
@@ -67,6 +67,8 @@ pub struct MemoryReport {
     pub limit_waits: u64,
     /// How long they have waited in all.
     pub limit_wait_seconds: f64,
+    /// The first hundred findings of [checked mode](crate::Builder::checked), oldest first.
+    pub damage: Vec<Damage>,
 }
 
 /// How a pool gets one kind of memory from the driver, from [`Pool::heaps`](crate::Pool::heaps).
@@ -153,9 +155,15 @@ impl MemoryReport {
             *share.total_requested_bytes.get_or_insert(0) += arena.total_requested;
             tags.of(SCRATCH).live_bytes += arena.live;
         }
-        let (limit_waits, waited) = store.shared().counters.waits();
+        let shared = store.shared();
+        let watch = shared.watch.as_ref().filter(|_| !shared.birth.is_inherited());
+        if let Some(watch) = watch {
+            watch.add_history(&mut streams, &mut workers, &mut tags);
+        }
+        let checker = watch.and_then(|watch| watch.checker.as_ref());
+        let (limit_waits, waited) = shared.counters.waits();
         Self {
-            residency: store.shared().residency,
+            residency: shared.residency,
             usage: *usage,
             by_stream: streams.ranked(|handle| format!("{handle:#x}")),
             by_worker: workers.ranked(|name| name.to_string()),
@@ -163,6 +171,7 @@ impl MemoryReport {
             largest: largest(entries.iter(), LARGEST),
             limit_waits,
             limit_wait_seconds: waited.as_secs_f64(),
+            damage: checker.map_or_else(Vec::new, |checker| checker.all()),
         }
     }
 }
@@ -177,7 +186,10 @@ fn largest<'a>(entries: impl Iterator<Item = &'a Entry>, count: usize) -> Vec<Al
 impl HeapInfo {
     pub(crate) fn of(store: &Store) -> Result<Self> {
         store.shared().birth.check()?;
-        let paging = store.heap.backing().paging();
+        let paging = match store.passes_through() {
+            true => Err(Error::Unsupported("pass-through mode gives each request its own")),
+            false => store.heap.backing().paging(),
+        };
         let reason = match &paging {
             Ok(()) if store.heap.mode == HeapMode::Pages => "pages were asked for".into(),
             Ok(()) => "the driver can map pages of this memory".into(),

@@ -82,6 +82,9 @@ fn details(f: &mut Formatter<'_>, kind: &MemoryReport) -> fmt::Result {
         let (count, plural) = (kind.limit_waits, if kind.limit_waits == 1 { "" } else { "s" });
         write!(f, "\n\n{residency}: {count} request{plural} waited for room, {time:.1?} in all")?;
     }
+    for (place, damage) in kind.damage.iter().enumerate() {
+        write!(f, "{}\n{damage}", if place == 0 { "\n" } else { "" })?;
+    }
     shares(f, &format!("{residency} by stream"), &kind.by_stream)?;
     shares(f, &format!("{residency} by worker"), &kind.by_worker)?;
     shares(f, &format!("{residency} by tag"), &kind.by_tag)?;

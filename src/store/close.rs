@@ -15,7 +15,9 @@ pub(crate) struct StoreOwner(Option<Arc<Store>>);
 
 impl StoreOwner {
     pub(crate) fn new(store: Store) -> Self {
-        Self(Some(Arc::new(store)))
+        let store = Arc::new(store);
+        super::watched::introduce(&store);
+        Self(Some(store))
     }
 }
 
@@ -44,6 +46,7 @@ impl Drop for StoreOwner {
         }
         store.heap.backing().begin_closing();
         _ = store.trim();
+        store.end_watch();
         match Arc::into_inner(store) {
             Some(store) if store.heap.reserved() == 0 => store.heap.backing().close(),
             Some(store) => wind_down_elsewhere(store),

@@ -12,9 +12,10 @@ use super::shelf::{Claim, Label};
 use super::{Order, Shared, Store, close};
 use crate::backend::{Fence, RawStream};
 use crate::error::Result;
+use crate::heap::Zone;
 use crate::order::{CLEAN, Intent, Proof, Timeline, Use, Uses, Wait};
 use crate::range::{GRAIN, Placed};
-use crate::request::Residency;
+use crate::request::{Access, Request, Residency};
 use crate::stats::Allocation;
 use crate::sync::Ordering;
 
@@ -38,6 +39,15 @@ pub(crate) struct Lease {
     claim: Option<Claim>,
     /// Made on the first use by a stream. It is dropped by hand, to keep that off the fast path.
     uses: ManuallyDrop<OnceBox<Uses>>,
+}
+
+/// A block that its lease has let go of, and what can still touch it.
+pub(super) struct Freed {
+    pub claim: Claim,
+    pub waits: Vec<Wait>,
+    pub stamp: u64,
+    /// Whether it is freed in the order of its home stream, if it has one.
+    pub at_home: bool,
 }
 
 // SAFETY: the pointers stand for shared references to a `Lane` and a `Timeline`, which are `Sync`.
@@ -67,6 +77,22 @@ impl Lease {
         (self.address, self.len) = (placed.start, order.label.requested);
         self.inherited = placed.stamp;
         self.claim = Some(Claim { zone: order.zone, id: placed.id });
+    }
+
+    /// An empty lease, which keeps `lane` from being retired.
+    pub(super) fn on(lane: &Lane) -> Self {
+        let nothing = Order::of(&Request::new(0, Access::Cpu), Zone::Main).expect("it is valid");
+        Self::empty(lane, &mut lane.lock(), &nothing)
+    }
+
+    /// Starts the block this far into its range.
+    pub(super) fn skip(&mut self, bytes: usize) {
+        self.address += bytes;
+    }
+
+    /// Says that the pool's own work on the range ends with `stamp`.
+    pub(super) fn inherit(&mut self, stamp: u64) {
+        self.inherited = stamp;
     }
 
     #[inline]
@@ -179,7 +205,7 @@ impl Lease {
         })
     }
 
-    fn note_transfer(&self) {
+    pub(super) fn note_transfer(&self) {
         if let Some(claim) = &self.claim
             && let Some(label) = self.lane().lock().shelf.label_mut(claim)
             && !std::mem::replace(&mut label.transferred, true)
@@ -201,17 +227,29 @@ impl Lease {
         if state.keep_alive.is_some() && state.leases == 0 { state.keep_alive.take() } else { None }
     }
 
+    pub(super) fn has_left_home(&self) -> bool {
+        self.uses.get().is_some_and(Uses::has_left_home)
+    }
+
+    /// Leaves the lease empty.
+    #[inline]
+    pub(super) fn surrender(&mut self) -> Option<Freed> {
+        let at_home = !self.has_left_home();
+        let uses = std::mem::take(&mut *self.uses);
+        let claim = self.claim.take()?;
+        let home = self.home().filter(|_| at_home);
+        let waits = Uses::waits_at_free(uses.get(), home);
+        let stamp = home.map_or(self.inherited, Timeline::stamp_free);
+        Some(Freed { claim, waits, stamp, at_home })
+    }
+
     /// The free of a block that streams have used, or whose own stream cannot be fenced later.
     #[inline(never)]
-    fn give_back_fenced(&mut self) -> Option<Arc<Store>> {
-        let uses = std::mem::take(&mut *self.uses);
-        let (mut waits, mut stamp) = (Vec::<Wait>::new(), CLEAN);
-        if self.claim.is_some() {
-            let home = self.home().filter(|_| !uses.get().is_some_and(Uses::has_left_home));
-            waits = Uses::waits_at_free(uses.get(), home);
-            stamp = home.map_or(self.inherited, Timeline::stamp_free);
-        }
-        drop(uses);
+    pub(super) fn give_back_fenced(&mut self) -> Option<Arc<Store>> {
+        let Some(Freed { claim, mut waits, stamp, .. }) = self.surrender() else {
+            return self.give_back(|_, _, _| ());
+        };
+        self.claim = Some(claim);
         self.give_back(|state, claim, shared| {
             let extent = state.count_out(&claim, shared);
             if waits.is_empty() {
@@ -228,8 +266,8 @@ impl Lease {
 impl Drop for Lease {
     #[inline]
     fn drop(&mut self) {
-        if self.shared().birth.is_inherited() {
-            return;
+        if self.shared().gate.is_inherited() {
+            return self.drop_diverted();
         }
         let orphaned = if self.uses.get().is_some() || self.home().is_some_and(|home| home.eager) {
             self.give_back_fenced()

@@ -6,6 +6,7 @@
 
 mod assemble;
 mod census;
+mod checked;
 mod close;
 mod gauge;
 mod lane;
@@ -17,8 +18,9 @@ mod roster;
 mod shelf;
 mod staging;
 mod table;
+mod watched;
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 pub(crate) use census::{Counters, Entry, holders};
@@ -36,6 +38,8 @@ use crate::process::{Birth, thread_id};
 use crate::range::{Extent, GRAIN};
 use crate::request::{Request, Residency};
 use crate::stats::{Allocation, Owner, Usage};
+use crate::sync::unmodelled::OnceLock;
+use crate::watch::Watch;
 use lane::Key;
 use shelf::Label;
 use table::Table;
@@ -68,6 +72,11 @@ pub(crate) struct Shared {
     /// `None` for pageable memory.
     pub driver: Option<Arc<dyn Driver>>,
     pub birth: Birth,
+    /// `birth`, or [`Birth::NEVER`] if there is a watch: one test then diverts both cases.
+    gate: Birth,
+    pub watch: Option<Watch>,
+    /// Set only in pass-through mode.
+    store: OnceLock<Weak<Store>>,
     pub totals: Totals,
     pub counters: Counters,
     pub roster: Arc<Roster>,
@@ -85,6 +94,20 @@ struct Order {
     label: Label,
 }
 
+impl Order {
+    #[inline]
+    fn of(request: &Request, zone: Zone) -> Result<Self> {
+        request.validate()?;
+        let label = Label {
+            requested: request.size,
+            tag: request.tag,
+            worker: request.worker,
+            transferred: false,
+        };
+        Ok(Self { len: request.size.next_multiple_of(GRAIN), align: request.align, zone, label })
+    }
+}
+
 impl Store {
     pub(crate) fn new(
         residency: Residency,
@@ -92,10 +115,23 @@ impl Store {
         heap: Heap,
         waiting: Waiting,
         roster: Arc<Roster>,
+        watch: Option<Watch>,
     ) -> Self {
-        let (totals, counters) = Default::default();
+        let (totals, counters, store) = Default::default();
         let (birth, staging) = (Birth::now(), Staging::default());
-        let shared = Shared { residency, driver, birth, totals, counters, roster, staging };
+        let gate = if watch.is_some() { Birth::NEVER } else { birth };
+        let shared = Shared {
+            residency,
+            driver,
+            birth,
+            gate,
+            watch,
+            store,
+            totals,
+            counters,
+            roster,
+            staging,
+        };
         Self { shared: Arc::new(shared), lanes: Table::default(), heap, waiting }
     }
 
@@ -107,7 +143,10 @@ impl Store {
     #[inline]
     pub(crate) fn lease_to_thread(&self, request: &Request) -> Result<Lease> {
         let zone = if request.write_combined { Zone::Combined } else { Zone::Main };
-        let order = self.order(request, zone)?;
+        let order = Order::of(request, zone)?;
+        if self.shared.gate.is_inherited() {
+            return self.lease_diverted(None, order);
+        }
         match self.lanes.allocate(thread_key(), &order) {
             Some(lease) => Ok(lease),
             None => self.lease_slowly(None, order),
@@ -122,7 +161,10 @@ impl Store {
         request: &Request,
     ) -> Result<Lease> {
         let zone = if request.size < SMALL { Zone::Small } else { Zone::Main };
-        let order = self.order(request, zone)?;
+        let order = Order::of(request, zone)?;
+        if self.shared.gate.is_inherited() {
+            return self.lease_diverted(Some(stream), order);
+        }
         if !stream.may_be_capturing()
             && let Some(lease) = self.lanes.allocate(Key::new(stream.key(), None), &order)
         {
@@ -139,17 +181,9 @@ impl Store {
         warm.map_or_else(|| self.lease_slowly(None, order), Ok)
     }
 
-    #[inline]
     fn order(&self, request: &Request, zone: Zone) -> Result<Order> {
-        request.validate()?;
         self.shared.birth.check()?;
-        let label = Label {
-            requested: request.size,
-            tag: request.tag,
-            worker: request.worker,
-            transferred: false,
-        };
-        Ok(Order { len: request.size.next_multiple_of(GRAIN), align: request.align, zone, label })
+        Order::of(request, zone)
     }
 
     #[cold]
@@ -197,7 +231,7 @@ impl Store {
         let zone = if request.write_combined { Zone::Combined } else { Zone::Main };
         let order = self.order(request, zone)?;
         let lease = self.join_lane(stream, &order)?;
-        if order.len > 0 {
+        if order.len > 0 && !self.passes_through() {
             self.stock_up(lease.lane(), &order, touch)?;
         }
         Ok(())
@@ -206,7 +240,7 @@ impl Store {
     /// Adds one segment of huge pages to the stock.
     pub(crate) fn reserve_huge(&self, request: &Request) -> Result<()> {
         let order = self.order(request, Zone::Main)?;
-        if order.len > 0 { self.stock_up_huge(&order) } else { Ok(()) }
+        if order.len > 0 && !self.passes_through() { self.stock_up_huge(&order) } else { Ok(()) }
     }
 
     pub(crate) fn usage(&self) -> Usage {
@@ -250,8 +284,10 @@ impl Store {
 impl Shared {
     fn describe(&self, start: usize, len: usize, label: Label, home: Option<usize>) -> Allocation {
         let owner = self.roster.name(label.worker).map(Owner::Worker);
+        let watch = self.watch.as_ref().filter(|_| !self.birth.is_inherited());
+        let guarded = watch.and_then(|watch| watch.address_in(start as u64..(start + len) as u64));
         Allocation {
-            address: start as u64,
+            address: guarded.unwrap_or(start as u64),
             requested_bytes: label.requested,
             reserved_bytes: len,
             residency: self.residency,

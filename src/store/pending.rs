@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 
+use super::checked::Held;
 use super::shelf::Claim;
 use crate::order::Wait;
 
@@ -25,11 +26,12 @@ pub(super) struct Pending {
     issued: u64,
     bytes: usize,
     quarantined_bytes: usize,
+    pub held: Held,
 }
 
 impl Pending {
     pub(super) fn bytes(&self) -> usize {
-        self.bytes + self.quarantined_bytes
+        self.bytes + self.quarantined_bytes + self.held.bytes
     }
 
     pub(super) fn quarantined_bytes(&self) -> usize {

@@ -151,6 +151,9 @@ fn catch_up(
     need: Need,
     expedite: bool,
 ) -> Result<(Option<u64>, bool)> {
+    if need == Need::Pressure || expedite {
+        super::checked::relieve(lane, need, expedite);
+    }
     lane.settle(need, expedite);
     let mut state = lane.lock();
     let waiting = state.pending.bytes() > state.pending.quarantined_bytes();

@@ -221,7 +221,7 @@ impl Store {
         bytes
     }
 
-    fn out_of_memory(&self, order: &Order, at_limit: bool) -> Error {
+    pub(super) fn out_of_memory(&self, order: &Order, at_limit: bool) -> Error {
         let requested_bytes =
             if order.label.requested > 0 { order.label.requested } else { order.len };
         let (residency, usage, holders) =

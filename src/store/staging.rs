@@ -62,11 +62,14 @@ impl Drop for Share<'_> {
 
 impl Store {
     fn lease_to_spare(&self, request: &Request) -> Option<Lease> {
-        let order = self.order(request, Zone::Main).ok()?;
-        self.lanes.allocate(thread_key(), &order).or_else(|| {
+        let order = self.order(request, Zone::Main).ok().filter(|_| !self.passes_through())?;
+        let lease = self.lanes.allocate(thread_key(), &order).or_else(|| {
             let mut lease = self.join_lane(None, &order).ok()?;
             lease.fill(self.refill_without_pressure(lease.lane(), &order)?, &order);
             Some(lease)
-        })
+        })?;
+        lease.note_transfer();
+        self.watch_own(&lease);
+        Some(lease)
     }
 }

@@ -142,6 +142,16 @@ entry_points! {
     cuStreamCreateWithPriority(stream: &mut Handle, flags: c_uint, priority: c_int);
     cuStreamDestroy_v2(stream: Handle);
 
+    cuModuleLoadData(module: &mut Handle, image: *const c_void);
+    cuModuleGetFunction(kernel: &mut Handle, module: Handle, name: *const std::ffi::c_char);
+    cuStreamCreate(stream: &mut Handle, flags: c_uint);
+    cuStreamSynchronize(stream: Handle);
+    cuLaunchKernel(
+        kernel: Handle, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint,
+        block_x: c_uint, block_y: c_uint, block_z: c_uint, shared_bytes: c_uint,
+        stream: Handle, arguments: *const *const c_void, extra: *const *const c_void
+    );
+
     cuStreamIsCapturing(stream: Handle, status: &mut c_uint);
     cuStreamGetCaptureInfo_v2(
         stream: Handle, status: &mut c_uint, id: &mut u64, graph: &mut Handle,

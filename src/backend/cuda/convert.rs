@@ -56,6 +56,7 @@ impl From<Error> for DriverError {
             | Error::Shape(_)
             | Error::Config(_) => CUDA_ERROR_INVALID_VALUE,
             Error::Unsupported(_) => CUDA_ERROR_NOT_SUPPORTED,
+            Error::Damaged(_) => CUDA_ERROR_ILLEGAL_ADDRESS,
             Error::WrongContext => CUDA_ERROR_INVALID_CONTEXT,
             Error::NoDriver(_) | Error::Forked => CUDA_ERROR_NOT_INITIALIZED,
             Error::NoDevice { .. } => CUDA_ERROR_INVALID_DEVICE,

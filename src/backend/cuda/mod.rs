@@ -5,6 +5,7 @@ mod capture;
 mod clock;
 mod convert;
 mod event;
+mod inspect;
 mod memory;
 pub(crate) mod peek;
 mod rows;
@@ -17,6 +18,7 @@ use cudarc::driver::{CudaContext, CudaStream};
 
 pub(crate) use event::CudaFence;
 
+use super::inspect::Inspector;
 use super::{
     AnyStream, Backend, Call, CallLog, Capture, Driver, Fence, RawStream, Rows, Shape, Source,
     Stopwatch, StreamKey, StreamKind, sealed,
@@ -56,8 +58,18 @@ impl Cuda {
         unsafe { api.cuDeviceTotalMem_v2(&mut capacity, context.cu_device()) }?;
         let events = Arc::new(Events::new(api, context, log.clone()));
         let clock = clock::Clock::new(api, log.clone(), events.clone());
-        let (peers, has_peers, graphs) = Default::default();
-        Ok(Self(Arc::new(Device { api, capacity, log, clock, events, peers, has_peers, graphs })))
+        let (spare_kits, peers, has_peers, graphs) = Default::default();
+        Ok(Self(Arc::new(Device {
+            api,
+            capacity,
+            log,
+            clock,
+            events,
+            peers,
+            has_peers,
+            graphs,
+            spare_kits,
+        })))
     }
 
     /// The backend for a device's primary context. Unlike `CudaContext::new`, it does not panic
@@ -175,6 +187,7 @@ pub(crate) struct Device {
     peers: Mutex<Vec<Arc<Events>>>,
     has_peers: AtomicBool,
     graphs: capture::Graphs,
+    spare_kits: Mutex<Vec<inspect::Kit>>,
 }
 
 impl Device {
@@ -236,6 +249,10 @@ impl Driver for Device {
 
     fn pinned_memory(self: Arc<Self>) -> Box<dyn Source> {
         Box::new(memory::Memory::on_host(self))
+    }
+
+    fn inspector(self: Arc<Self>) -> Result<Box<dyn Inspector>> {
+        Ok(Box::new(inspect::CudaInspector::new(self)?))
     }
 
     fn identify(&self, stream: &dyn Any) -> Result<RawStream> {

@@ -5,8 +5,10 @@ use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 use std::slice;
 use std::sync::Arc;
 
+use super::inspect::SimInspector;
 use super::machine::{Kernel, Machine, Mark, Work, context_of};
 use super::{SimMemory, SimStream};
+use crate::backend::inspect::Inspector;
 use crate::backend::system::System;
 use crate::backend::{
     AnyStream, Call, CallLog, Capture, Driver, Event, Fence, Page, RawStream, Segment, Source,
@@ -33,7 +35,7 @@ impl Device {
     }
 
     /// Counts a call, and makes it unless the hook says otherwise.
-    fn call<R>(&self, call: Call, make: impl FnOnce() -> Result<R>) -> Result<R> {
+    pub(super) fn call<R>(&self, call: Call, make: impl FnOnce() -> Result<R>) -> Result<R> {
         self.log.note(call, || {
             self.machine.birth.check()?;
             let hook = self.machine.hook.read().clone();
@@ -44,7 +46,7 @@ impl Device {
         })
     }
 
-    fn queue(&self, stream: RawStream, kernel: Kernel) -> Result<Mark> {
+    pub(super) fn queue(&self, stream: RawStream, kernel: Kernel) -> Result<Mark> {
         self.machine.lock().submit(stream, Some(Work::Run(kernel)))
     }
 
@@ -74,6 +76,10 @@ impl Driver for Device {
 
     fn pinned_memory(self: Arc<Self>) -> Box<dyn Source> {
         self.memory(Residency::Pinned)
+    }
+
+    fn inspector(self: Arc<Self>) -> Result<Box<dyn Inspector>> {
+        Ok(Box::new(SimInspector::new((*self).clone())))
     }
 
     fn identify(&self, stream: &dyn Any) -> Result<RawStream> {

@@ -2,6 +2,7 @@
 
 mod clock;
 mod driver;
+mod inspect;
 mod machine;
 mod memory;
 mod stream;

@@ -51,6 +51,12 @@ impl Failure {
 }
 
 fn main() -> ExitCode {
+    // Left over from making a recording, the first would empty the very file that is to be read, and
+    // the others would change the figures.
+    for name in ["STRATAPOOL_TRACE", "STRATAPOOL_CHECKED", "STRATAPOOL_PASS_THROUGH"] {
+        // SAFETY: no other thread has been started.
+        unsafe { std::env::remove_var(name) };
+    }
     let result = match Cli::parse().command {
         Command::Replay(args) => replay::run(&args),
     };

@@ -1,0 +1,132 @@
+//! Launches checked mode's kernel, and reads what it posts.
+
+use std::ffi::c_void;
+use std::ptr::{from_ref, null};
+use std::sync::Arc;
+
+use super::Device;
+use super::api::Handle;
+use crate::backend::inspect::{Finding, Inspector, Job, Step};
+use crate::backend::{Call, RawStream};
+use crate::error::Result;
+use crate::sync::Ordering::{Acquire, Relaxed};
+use crate::sync::unmodelled::{AtomicU64, Mutex};
+
+const PTX: &str = concat!(include_str!("../../../kernels/check.ptx"), "\0");
+const SLOTS: usize = 1024;
+const THREADS: u32 = 512;
+
+/// As in `kernels/check.cu`. A slot is a ticket, a job, the first address and the count.
+#[repr(C)]
+struct Mailbox {
+    finished: AtomicU64,
+    posted: AtomicU64,
+    slots: [[AtomicU64; 8]; SLOTS],
+}
+
+/// To unload a module or to free pinned memory waits for the whole GPU. So these last as long as
+/// their context, and serve the backend's next checked pool.
+pub(super) struct Kit {
+    kernel: Handle,
+    stream: Handle,
+    mailbox: Handle,
+}
+
+pub(super) struct CudaInspector {
+    device: Arc<Device>,
+    kit: Kit,
+    queued: AtomicU64,
+    /// The number of the next finding to read.
+    next: Mutex<u64>,
+}
+
+impl CudaInspector {
+    /// Loading the kernel can wait for the GPU, so it is done here and not at the first launch.
+    pub(super) fn new(device: Arc<Device>) -> Result<Self> {
+        const NON_BLOCKING: u32 = 1;
+        const MAPPED: u32 = 2;
+        let (api, _entered) = (device.api, device.enter()?);
+        let spare = device.spare_kits.lock().pop();
+        let is_new = spare.is_none();
+        let mut kit = spare.unwrap_or(Kit { kernel: 0, stream: 0, mailbox: 0 });
+        let mut module = 0;
+        // SAFETY: both strings end with a zero. No queued kernel has the mailbox.
+        unsafe {
+            if is_new {
+                api.cuModuleLoadData(&mut module, PTX.as_ptr().cast())?;
+                api.cuModuleGetFunction(&mut kit.kernel, module, c"inspect".as_ptr())?;
+                api.cuStreamCreate(&mut kit.stream, NON_BLOCKING)?;
+                api.cuMemHostAlloc(&mut kit.mailbox, size_of::<Mailbox>(), MAPPED)?;
+            }
+            std::ptr::with_exposed_provenance_mut::<Mailbox>(kit.mailbox).write_bytes(0, 1);
+        }
+        Ok(Self { device, kit, queued: AtomicU64::new(0), next: Mutex::new(0) })
+    }
+
+    fn mailbox(&self) -> &Mailbox {
+        // SAFETY: it is zeroed, and lasts as long as the context, which `device` holds.
+        unsafe { &*std::ptr::with_exposed_provenance(self.kit.mailbox) }
+    }
+}
+
+impl Inspector for CudaInspector {
+    unsafe fn run(&self, stream: Option<RawStream>, job: Job, step: Step) -> Result<()> {
+        let (api, _entered) = (self.device.api, self.device.enter()?);
+        let Kit { kernel, mailbox, .. } = self.kit;
+        let handle = stream.map_or(self.kit.stream, |stream| stream.handle);
+        let blocks = if step == Step::Retire { (job.len >> 16).clamp(1, 512) as u32 } else { 1 };
+        let arguments: [*const c_void; 3] =
+            [from_ref(&mailbox).cast(), from_ref(&job).cast(), from_ref(&step).cast()];
+        let arguments = arguments.as_ptr();
+        self.device.log.note(Call::Inspect, || {
+            // SAFETY: the arguments are the kernel's, and the caller vouches for the job's memory.
+            unsafe {
+                api.cuLaunchKernel(
+                    kernel,
+                    blocks,
+                    1,
+                    1,
+                    THREADS,
+                    1,
+                    1,
+                    0,
+                    handle,
+                    arguments,
+                    null(),
+                )
+            }?;
+            self.queued.fetch_add(1, Relaxed);
+            // SAFETY: the stream is the kit's own.
+            if stream.is_none() { unsafe { api.cuStreamSynchronize(handle) } } else { Ok(()) }
+        })
+    }
+
+    fn backlog(&self) -> u64 {
+        self.queued.load(Relaxed).saturating_sub(self.mailbox().finished.load(Relaxed))
+    }
+
+    /// If the kernels have come round the ring since the last call, the oldest findings are lost.
+    fn collect(&self) -> Vec<Finding> {
+        let (mut next, mut findings) = (self.next.lock(), Vec::new());
+        loop {
+            let [ticket, words @ ..] = &self.mailbox().slots[*next as usize % SLOTS];
+            let ticket = ticket.load(Acquire);
+            if ticket <= *next {
+                return findings;
+            }
+            *next = ticket;
+            let [address, len, front, back, holder, first, count] =
+                words.each_ref().map(|word| word.load(Relaxed) as usize);
+            findings.push(Finding { job: Job { address, len, front, back, holder }, first, count });
+        }
+    }
+}
+
+impl Drop for CudaInspector {
+    fn drop(&mut self) {
+        // At exit the mailbox may be gone.
+        if self.device.api.check_usable().is_ok() && self.backlog() == 0 {
+            self.device.spare_kits.lock().push(Kit { ..self.kit });
+        }
+    }
+}
