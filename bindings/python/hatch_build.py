@@ -1,0 +1,65 @@
+"""Build the two shared libraries that go into the wheel. It needs cargo and a C++ compiler."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
+INCLUDE = ROOT / "bindings" / "c" / "include"
+
+
+def tool(command: str, advice: str) -> list[str]:
+    """Split a command into words, after checking that its program is installed."""
+    words = shlex.split(command)
+    if shutil.which(words[0]) is None:
+        raise RuntimeError(f"building stratapool needs `{words[0]}`: {advice}")
+    return words
+
+
+def build_library(cargo: list[str]) -> Path:
+    """Build the C library, and return where cargo put it."""
+    options = ["--release", "--locked", "--message-format=json-render-diagnostics"]
+    command = [*cargo, "build", "--package=stratapool-c", *options]
+    # The library loads the driver at run time, so a toolkit on this machine must have no say.
+    env = {"CUDARC_CUDA_VERSION": "12000", **os.environ}
+    output = subprocess.run(command, cwd=ROOT, env=env, check=True, stdout=subprocess.PIPE).stdout
+    files = (name for line in output.splitlines() for name in json.loads(line).get("filenames", []))
+    return next(Path(name) for name in files if name.endswith("/libstratapool_c.so"))
+
+
+def build_torch_hook(compiler: list[str], library: Path) -> Path:
+    """Build the functions that PyTorch calls, beside the library."""
+    hook = library.with_name("libstratapool_torch.so")
+    options = ["-std=c++17", "-O2", "-Wall", "-Wextra", "-shared", "-fPIC", "-Wl,-rpath,$ORIGIN"]
+    sources = [f"-I{INCLUDE}", str(HERE / "native" / "torch_hook.cpp"), str(library)]
+    subprocess.run([*compiler, *options, *sources, "-o", str(hook)], check=True)
+    return hook
+
+
+class NativeLibraries(BuildHookInterface[Any]):
+    """Adds the libraries, the header and the licences."""
+
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        if sys.platform != "linux":
+            raise RuntimeError("stratapool's Python package is for Linux only")
+        if version == "editable":
+            raise RuntimeError("stratapool has compiled parts: install it without --editable")
+        cargo = tool(os.environ.get("CARGO", "cargo"), "install Rust, as https://rustup.rs says")
+        compiler = tool(os.environ.get("CXX", "c++"), "install g++, or name a compiler in CXX")
+        library = build_library(cargo)
+        for file in (library, build_torch_hook(compiler, library), INCLUDE / "stratapool.h"):
+            build_data["force_include"][str(file)] = f"stratapool/{file.name}"
+        for licence in ROOT.glob("LICENSE-*"):
+            build_data["extra_metadata"][str(licence)] = licence.name
+        # ctypes loads the libraries, so one wheel serves every version of Python.
+        build_data["tag"] = "py3-none-" + sysconfig.get_platform().replace("-", "_")
+        build_data["pure_python"] = False

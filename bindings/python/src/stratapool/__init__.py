@@ -1,0 +1,28 @@
+"""One GPU memory pool for PyTorch and CuPy.
+
+Call `stratapool.torch.install()`, `stratapool.cupy.install()` or both before anything uses the GPU.
+Importing this package imports neither framework, and does not start the driver.
+"""
+
+from . import cupy as cupy
+from . import torch as torch
+from ._errors import Error, NoGpuError, TooLateError
+from ._native import library as _library
+from ._pool import Allocation, Stats, Usage, library_dir, locate, report, stats, trim
+
+__version__: str = _library.stratapool_version().decode()
+
+# Without `torch` and `cupy`, which a star import would put in place of the frameworks.
+__all__ = [
+    "Allocation",
+    "Error",
+    "NoGpuError",
+    "Stats",
+    "TooLateError",
+    "Usage",
+    "library_dir",
+    "locate",
+    "report",
+    "stats",
+    "trim",
+]

@@ -1,0 +1,57 @@
+"""Put CuPy's device and pinned memory on the pool."""
+
+from typing import Any
+
+from . import _native
+from ._errors import Error, TooLateError
+
+__all__ = ["install", "record_stream"]
+
+_installed = False
+
+
+def install() -> None:
+    """Make CuPy allocate its device and pinned memory from the pool. A second call does nothing.
+
+    Raises:
+        NoGpuError: There is no driver or device.
+        TooLateError: Arrays from CuPy's own pool are alive on the current device.
+    """
+    global _installed
+    if _installed:
+        return
+    _native.require_gpu()
+    import cupy
+
+    from . import _cupy_hooks
+
+    if used := cupy.get_default_memory_pool().used_bytes():
+        raise TooLateError(
+            f"CuPy's own pool has {used} bytes in use, which could not be shared. Call"
+            " stratapool.cupy.install() before making any array, or delete the arrays first"
+        )
+    cupy.cuda.set_allocator(_cupy_hooks.allocate_device)
+    cupy.cuda.set_pinned_memory_allocator(_cupy_hooks.allocate_pinned)
+    cupy.get_default_memory_pool().free_all_blocks()
+    cupy.get_default_pinned_memory_pool().free_all_blocks()
+    _installed = True
+
+
+def record_stream(array: Any, stream: Any) -> None:
+    """Keep an array's memory from reuse until all that `stream` has queued by its free has run.
+
+    Use it where an array may be dropped while work on another stream than the one that it was made
+    on, or any transfer of a pinned array, is still queued. It orders nothing.
+
+    Args:
+        array: A CuPy array, or a NumPy array in pinned memory from CuPy. A view will do.
+        stream: A CuPy stream.
+
+    Raises:
+        ValueError: CuPy did not get the array's memory from the pool.
+    """
+    if not _installed:
+        raise Error("call stratapool.cupy.install() first")
+    from . import _cupy_hooks
+
+    _cupy_hooks.record_stream(array, stream)
