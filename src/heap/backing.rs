@@ -134,7 +134,7 @@ impl Backing<'_> {
     }
 
     /// Backs the plan's block, or changes no mapping. Work on the donors ends with `fences`.
-    /// Returns false if the driver ran out of memory.
+    /// Returns false if the driver ran out of memory. The plan's tail is then the caller's too.
     pub(crate) fn carry_out(&mut self, plan: &Plan, fences: Vec<Fence>) -> Result<bool> {
         let page = self.heap.page;
         let pages_of = |runs: &[Extent]| -> Vec<usize> {
@@ -179,11 +179,6 @@ impl Backing<'_> {
             retiring.push((plan.donors.clone(), fences));
             self.heap.page_moves.fetch_add(donors.len() as u64, Ordering::Relaxed);
             self.sweep();
-        }
-        if let Some(last) = plan.missing.last()
-            && let Some(rest) = last.with_bounds(plan.block.end(), last.end())
-        {
-            self.heap.stock.lock().put(rest);
         }
         tracing::debug!(new_pages, moved_pages = donors.len(), "the heap mapped pages");
         Ok(true)

@@ -13,6 +13,13 @@ pub(crate) struct Plan {
     pub donors: Vec<Extent>,
 }
 
+impl Plan {
+    /// What the block leaves of the last page that is mapped for it.
+    pub(crate) fn tail(&self) -> Option<Extent> {
+        self.missing.last().and_then(|last| last.with_bounds(self.block.end(), last.end()))
+    }
+}
+
 /// Sorts extents, and joins those that continue each other.
 pub(super) fn coalesce(mut extents: Vec<Extent>) -> Vec<Extent> {
     extents.sort_unstable();

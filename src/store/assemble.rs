@@ -50,7 +50,8 @@ impl Store {
         {
             let outcome = match order_after(&loans, home.as_deref(), &plan) {
                 Ok(Ok((stamp, fences))) => {
-                    backing.carry_out(&plan, fences).map(|done| done.then_some(stamp))
+                    let is_busy = !fences.is_empty() && !plan.donors.is_empty();
+                    backing.carry_out(&plan, fences).map(|done| done.then_some((stamp, is_busy)))
                 }
                 Ok(Err(unreachable)) => {
                     excused.push(unreachable);
@@ -59,8 +60,15 @@ impl Store {
                 }
                 Err(error) => Err(error),
             };
-            if let Ok(Some(stamp)) = outcome {
-                return Ok(Some((plan.block, stamp)));
+            if let Ok(Some((stamp, is_busy))) = outcome {
+                let mut granted = plan.block;
+                match plan.tail() {
+                    // Work may still touch a moved page, so all of it goes to the lane that waits.
+                    Some(tail) if is_busy => granted.len += tail.len,
+                    Some(tail) => self.heap.stock.lock().put(tail),
+                    None => {}
+                }
+                return Ok(Some((granted, stamp)));
             }
             self.restore(stocked, loans);
             return outcome.map(|_| None);

@@ -146,6 +146,22 @@ fn pages_move_from_under_queued_work_without_a_wait_on_the_host<R: Rig>(rig: &R)
     rig.audit(&pool);
 }
 
+fn the_rest_of_a_moved_page_waits_for_the_work_on_it<R: Rig>(rig: &R) {
+    let pool = rig.build(limited(rig, 8 * MIB).heap_mode(HeapMode::Pages));
+    let (a, b) = (rig.stream(), rig.stream());
+    let words = |stream, bytes| pool.device(stream).zeros::<u32>(bytes / 4).unwrap();
+    let [first, _wall, second, _top] = [2 * MIB; 4].map(|bytes| words(&a, bytes));
+    let hold = rig.hold(&a);
+    for block in [first, second] {
+        rig.stamp(&a, block.address(), block.len(), 1);
+    }
+    let (_joined, rest) = (words(&a, 3 * MIB), words(&b, MIB));
+    drop(hold);
+    rig.sync(&b);
+    rig.sync(&a);
+    assert!(rest.to_vec().unwrap().iter().all(|&word| word == 0));
+}
+
 fn reserved_memory_serves_any_size_on_any_stream_or_thread<R: Rig>(rig: &R) {
     let (pool, a, b) = (rig.pool(), rig.stream(), rig.stream());
     pool.device(&a).reserve(32 * MIB).unwrap();
@@ -184,6 +200,7 @@ on_every_rig!(
     other_threads_caches_serve_a_request_under_pressure,
     idle_pages_between_live_blocks_serve_one_large_block,
     pages_move_from_under_queued_work_without_a_wait_on_the_host,
+    the_rest_of_a_moved_page_waits_for_the_work_on_it,
     reserved_memory_serves_any_size_on_any_stream_or_thread,
     a_limit_under_one_page_is_usable,
 );
