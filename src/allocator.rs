@@ -90,7 +90,7 @@ impl<'a> Block<'a> {
     }
 
     /// Allocates `len` values of `T` for a typed buffer. Every typed constructor starts here.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn array<T>(
         from: &impl Allocator<'a>,
         access: crate::Access,

@@ -40,7 +40,7 @@ pub struct Usage {
     /// What the pool really holds of the driver's or the system's memory.
     pub reserved_bytes: usize,
     /// The most that was live at once. It is exact while one stream, thread or worker allocates,
-    /// and each further one can put it out by up to 4 MiB.
+    /// and with several it can be out by up to 4 MiB for each.
     pub peak_live_bytes: usize,
     /// The most that was reserved at once.
     pub peak_reserved_bytes: usize,

@@ -1,5 +1,10 @@
 //! Every lock and atomic in the crate, so that `--cfg loom` can swap in the model checker's.
 
+#[cfg(not(loom))]
+mod seat;
+#[cfg(not(loom))]
+mod spin;
+
 use std::time::Duration;
 
 pub(crate) use std::sync::atomic::Ordering;
@@ -7,6 +12,7 @@ pub(crate) use std::sync::atomic::Ordering;
 #[cfg(not(loom))]
 pub(crate) use {
     parking_lot::{Mutex, MutexGuard},
+    seat::{prepare_seats, take_seat},
     spin::{SpinGuard, SpinLock},
     std::sync::OnceLock,
     std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize},
@@ -19,7 +25,9 @@ pub(crate) use {
     loom::sync::MutexGuard as SpinGuard,
     loom::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize},
     loom::thread_local,
-    modelled::{Mutex, Mutex as SpinLock, OnceLock},
+    modelled::{
+        Mutex, Mutex as SpinLock, OnceLock, no_seats as prepare_seats, no_seats as take_seat,
+    },
 };
 
 /// Primitives that loom does not see, on purpose: for statics, which it cannot model, and for the
@@ -79,111 +87,11 @@ pub(crate) fn linger(time: Duration) {
     }
 }
 
-#[cfg(not(loom))]
-mod spin {
-    use std::cell::UnsafeCell;
-    use std::marker::PhantomData;
-    use std::ops::{Deref, DerefMut};
-    use std::time::Duration;
-
-    use super::{AtomicBool, Ordering};
-
-    /// A lock whose release is a plain store, which makes it half the price of a mutex when it is
-    /// uncontended. Nobody is woken, so it suits only short sections with no driver call in them.
-    #[derive(Default)]
-    pub(crate) struct SpinLock<T> {
-        locked: AtomicBool,
-        value: UnsafeCell<T>,
-    }
-
-    // SAFETY: the flag gives one thread at a time access to the value.
-    unsafe impl<T: Send> Sync for SpinLock<T> {}
-
-    pub(crate) struct SpinGuard<'a, T>(&'a SpinLock<T>, PhantomData<&'a mut T>);
-
-    impl<T> SpinLock<T> {
-        #[inline]
-        pub(crate) fn try_lock(&self) -> Option<SpinGuard<'_, T>> {
-            (!self.locked.swap(true, Ordering::Acquire)).then(|| SpinGuard(self, PhantomData))
-        }
-
-        #[inline]
-        pub(crate) fn lock(&self) -> SpinGuard<'_, T> {
-            self.try_lock().unwrap_or_else(|| self.lock_contended())
-        }
-
-        #[cold]
-        fn lock_contended(&self) -> SpinGuard<'_, T> {
-            for round in 0_u32.. {
-                match round {
-                    0..8 => (0..1 << round).for_each(|_| std::hint::spin_loop()),
-                    8..64 => std::thread::yield_now(),
-                    // Yielding alone would never let a holder of lower priority run.
-                    _ => std::thread::sleep(Duration::from_micros(20)),
-                }
-                if !self.locked.load(Ordering::Relaxed)
-                    && let Some(guard) = self.try_lock()
-                {
-                    return guard;
-                }
-            }
-            unreachable!("four billion sleeps")
-        }
-    }
-
-    impl<T> Deref for SpinGuard<'_, T> {
-        type Target = T;
-
-        #[inline]
-        fn deref(&self) -> &T {
-            // SAFETY: this guard holds the lock.
-            unsafe { &*self.0.value.get() }
-        }
-    }
-
-    impl<T> DerefMut for SpinGuard<'_, T> {
-        #[inline]
-        fn deref_mut(&mut self) -> &mut T {
-            // SAFETY: this guard holds the lock, and is borrowed exclusively.
-            unsafe { &mut *self.0.value.get() }
-        }
-    }
-
-    impl<T> Drop for SpinGuard<'_, T> {
-        #[inline]
-        fn drop(&mut self) {
-            self.0.locked.store(false, Ordering::Release);
-        }
-    }
-
-    #[cfg(test)]
-    mod tests {
-        use super::SpinLock;
-
-        #[test]
-        fn no_update_is_lost_under_contention() {
-            let count = SpinLock::<u64>::default();
-            std::thread::scope(|scope| {
-                for _ in 0..8 {
-                    scope.spawn(|| (0..50_000).for_each(|_| *count.lock() += 1));
-                }
-            });
-            assert_eq!(*count.lock(), 400_000);
-        }
-
-        #[test]
-        fn a_failed_try_leaves_the_lock_held() {
-            let lock = SpinLock::<()>::default();
-            let _guard = lock.lock();
-            assert!(lock.try_lock().is_none());
-            assert!(lock.try_lock().is_none());
-        }
-    }
-}
-
 #[cfg(loom)]
 mod modelled {
     use super::{AtomicBool, MutexGuard, Ordering};
+
+    pub(crate) fn no_seats() {}
 
     #[derive(Default)]
     pub(crate) struct Mutex<T>(loom::sync::Mutex<T>);

@@ -50,7 +50,7 @@ pub(super) struct Arena {
     cursor: Figure,
     /// Below this lies the slow path: the chunk's end, or a point at which to update the gauge.
     floor: Figure,
-    live: Figure,
+    padding: Figure,
     origin: Figure,
     /// How often the slow path has run. A scope that saw no change has only the cursor to rewind.
     detours: Figure,
@@ -86,9 +86,16 @@ struct Chunk {
 #[derive(Clone, Copy)]
 pub(super) struct Mark {
     cursor: usize,
-    live: usize,
+    padding: usize,
     origin: usize,
     detours: usize,
+}
+
+impl Mark {
+    #[inline]
+    fn live(self) -> usize {
+        self.origin - self.cursor - self.padding
+    }
 }
 
 impl Arena {
@@ -103,13 +110,22 @@ impl Arena {
         self.origin.get().wrapping_sub(self.cursor.get())
     }
 
+    /// It wraps if it is read while the arena is busy.
+    #[inline]
+    fn live(&self) -> usize {
+        self.used().wrapping_sub(self.padding.get())
+    }
+
     /// The fast path. `align` is a power of two.
     #[inline]
     pub(super) fn bump(&self, size: usize, align: usize) -> Option<usize> {
-        let start = self.cursor.get().wrapping_sub(size) & !(align - 1);
+        let unaligned = self.cursor.get().wrapping_sub(size);
+        let start = unaligned & !(align - 1);
         (size < LARGE && start >= self.floor.get()).then(|| {
             self.cursor.set(start);
-            self.live.set(self.live.get() + size);
+            if start != unaligned {
+                self.padding.set(self.padding.get() + (unaligned - start));
+            }
             start
         })
     }
@@ -150,11 +166,9 @@ impl Arena {
             }
         };
         cold.large_blocks += usize::from(offset.is_some());
+        self.padding.set(self.padding.get() + (self.cursor.get() - start - size));
         self.aim(start, cold.floor_below(start), self.origin.get());
-        self.live.set(self.live.get() + size);
-        let totals = &pool.store().shared().totals;
-        cold.gauge.rose_to(self.live.get(), totals);
-        cold.gauge.publish(self.live.get(), totals);
+        cold.gauge.publish(self.live(), &pool.store().shared().totals);
         Ok(start)
     }
 
@@ -188,7 +202,7 @@ impl Arena {
     pub(super) fn mark(&self) -> Mark {
         Mark {
             cursor: self.cursor.get(),
-            live: self.live.get(),
+            padding: self.padding.get(),
             origin: self.origin.get(),
             detours: self.detours.get(),
         }
@@ -197,13 +211,14 @@ impl Arena {
     /// Frees everything since `mark`. `outermost` says that no other scope is open.
     #[inline]
     pub(super) fn rewind(&self, mark: Mark, outermost: bool, totals: &Totals) {
-        let live = self.live.get();
-        let retired = self.retired.load(Ordering::Relaxed).wrapping_add((live - mark.live) as u64);
+        let live = self.live();
+        let retired =
+            self.retired.load(Ordering::Relaxed).wrapping_add((live - mark.live()) as u64);
         self.retired.store(retired, Ordering::Relaxed);
-        self.live.set(mark.live);
+        self.padding.set(mark.padding);
         if outermost && self.detours.get() == mark.detours {
             // One chunk was enough, and the gauge has published nothing.
-            totals.observe(live as isize);
+            totals.observe(live);
             self.cursor.set(mark.cursor);
         } else {
             self.rewind_slowly(mark, live, outermost, totals);
@@ -213,12 +228,8 @@ impl Arena {
     fn rewind_slowly(&self, mark: Mark, live: usize, outermost: bool, totals: &Totals) {
         let mut cold = self.cold.lock();
         while cold.pieces.pop_if(|(added_at, _)| *added_at > mark.detours).is_some() {}
-        cold.gauge.rose_to(live, totals);
-        if outermost {
-            cold.gauge.publish(0, totals);
-        } else {
-            cold.gauge.fell_to(mark.live, totals);
-        }
+        cold.gauge.publish(live, totals);
+        cold.gauge.publish(mark.live(), totals);
         // In one chunk, the blocks at each seam could need this much more padding.
         let seams = cold.chunks.len().saturating_sub(1) * ALIASING;
         self.high_water.set(self.high_water.get().max(self.used() + seams));
@@ -257,7 +268,7 @@ impl Arena {
     }
 
     fn total_requested(&self) -> u64 {
-        self.retired.load(Ordering::Relaxed) + self.live.get() as u64
+        self.retired.load(Ordering::Relaxed) + self.live().min(self.held.get()) as u64
     }
 }
 
@@ -302,7 +313,7 @@ impl Arenas {
     pub(crate) fn scratch(&self) -> Vec<Scratch> {
         let figures = |(_, arena): (usize, &Arc<Arena>)| Scratch {
             worker: arena.worker.clone(),
-            live: arena.live.get(),
+            live: arena.live().min(arena.held.get()),
             cached: arena.held.get().saturating_sub(arena.used()),
             total_requested: arena.total_requested(),
         };
@@ -317,7 +328,7 @@ impl Arenas {
             // Bounded, since a busy arena's figures are read at different moments.
             let held = arena.held.get().min(usage.padding_bytes);
             let used = arena.used().min(held);
-            let live = arena.live.get().min(used);
+            let live = arena.live().min(used);
             usage.live_bytes += live;
             usage.padding_bytes -= held - (used - live);
             usage.cached_bytes += held - used;

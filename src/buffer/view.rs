@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::fmt;
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
@@ -21,14 +22,29 @@ use crate::sync::unmodelled::Mutex;
 pub(crate) struct Span<'a> {
     pub block: Held<'a>,
     pub address: u64,
-    /// What a launch needs to stay in place for as long as it borrows the span.
-    pub anchors: OnceBox<Mutex<Vec<Box<dyn Any + Send + Sync>>>>,
+    pub anchors: Anchors,
+}
+
+/// What a launch needs to stay in place for as long as it borrows a span.
+#[derive(Default)]
+pub(crate) struct Anchors(pub ManuallyDrop<OnceBox<AnchorList>>);
+
+type AnchorList = Mutex<Vec<Box<dyn Any + Send + Sync>>>;
+
+/// By hand, so that a span with none costs no call.
+impl Drop for Anchors {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.0.get().is_some() {
+            drop(std::mem::take(&mut *self.0));
+        }
+    }
 }
 
 impl<'a> Span<'a> {
     #[inline]
     pub(crate) fn whole(block: Held<'a>) -> Self {
-        Self { address: block.address() as u64, block, anchors: OnceBox::new() }
+        Self { address: block.address() as u64, block, anchors: Anchors::default() }
     }
 
     pub(crate) fn home(&self) -> &Timeline {
@@ -41,7 +57,7 @@ impl<'a> Span<'a> {
 
     /// Starts a write through `&mut`, which also ends any launch's borrow.
     pub(crate) fn write_intent(&mut self) -> Intent {
-        self.anchors = OnceBox::new();
+        self.anchors = Anchors::default();
         self.block.write_intent()
     }
 }

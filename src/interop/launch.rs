@@ -34,7 +34,7 @@ impl Span<'_> {
         matches: impl Fn(&A) -> bool,
         make: impl FnOnce() -> Result<A>,
     ) -> Result<&A> {
-        let mut anchors = self.anchors.get_or_init(Box::default).lock();
+        let mut anchors = self.anchors.0.get_or_init(Box::default).lock();
         let found = anchors.iter().position(|anchor| anchor.downcast_ref().is_some_and(&matches));
         if found.is_none() {
             anchors.push(Box::new(make()?));

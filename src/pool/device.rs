@@ -146,7 +146,7 @@ impl<B: Backend> DeviceAllocator<'_, B> {
 
 /// The request's own stream is the one that counts.
 impl<'a, B: Backend, A: Allocator<'a>> Allocator<'a> for DeviceAllocator<'_, B, A> {
-    #[inline]
+    #[inline(always)]
     fn allocate(&self, request: Request<'_>) -> Result<Block<'a>> {
         match request.access {
             Access::Gpu(_) => self.from.allocate(request.or_tag(self.tag)),

@@ -155,7 +155,7 @@ impl HostPool {
 }
 
 impl Allocator<'static> for HostPool {
-    #[inline]
+    #[inline(always)]
     fn allocate(&self, request: Request<'_>) -> Result<Block<'static>> {
         match request.access {
             Access::Cpu => {

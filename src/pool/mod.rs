@@ -148,21 +148,22 @@ impl<B: Backend> Pool<B> {
         self.inner.device.heap.backing().add_peer(&*peer.driver())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lease(&self, request: &Request) -> Result<Lease> {
         let Inner { host, pinned, device, .. } = &*self.inner;
         match request.access {
             Access::Gpu(stream) => device.lease_to_stream(stream.0, request),
             Access::Cpu => host.store().lease_to_thread(request),
-            Access::Transfer if request.or_pageable => self.lease_pinned_or_pageable(request),
+            Access::Transfer if request.or_pageable => self.lease_pinned_or_pageable(*request),
             Access::Transfer => pinned.lease_to_thread(request),
         }
     }
 
-    fn lease_pinned_or_pageable(&self, request: &Request) -> Result<Lease> {
-        match self.inner.pinned.lease_to_thread(request) {
+    #[inline(never)]
+    fn lease_pinned_or_pageable(&self, request: Request) -> Result<Lease> {
+        match self.inner.pinned.lease_to_thread(&request) {
             Err(Error::OutOfMemory(_) | Error::Driver { .. }) => {
-                self.host().store().lease_to_thread(&Request { write_combined: false, ..*request })
+                self.host().store().lease_to_thread(&Request { write_combined: false, ..request })
             }
             outcome => outcome,
         }
@@ -170,7 +171,7 @@ impl<B: Backend> Pool<B> {
 }
 
 impl<B: Backend> Allocator<'static> for Pool<B> {
-    #[inline]
+    #[inline(always)]
     fn allocate(&self, request: Request<'_>) -> Result<Block<'static>> {
         self.lease(&request).map(Block::owning)
     }

@@ -144,7 +144,7 @@ impl<B: Backend> PinnedAllocator<'_, B> {
 }
 
 impl<'a, B: Backend, A: Allocator<'a>> Allocator<'a> for PinnedAllocator<'_, B, A> {
-    #[inline]
+    #[inline(always)]
     fn allocate(&self, request: Request<'_>) -> Result<Block<'a>> {
         match request.access {
             Access::Transfer => self.from.allocate(self.refine(request)),

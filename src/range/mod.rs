@@ -126,7 +126,7 @@ impl<T> Ranges<T> {
     }
 
     /// Allocates `len` bytes, a positive multiple of [`GRAIN`], at a multiple of `align`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn allocate(&mut self, len: usize, align: usize, value: T) -> Option<Placed> {
         let mut node = self.find(len, align)?;
         let stamp = self.unlink(node);
@@ -203,7 +203,7 @@ impl<T> Ranges<T> {
 
     /// The best of the first few ranges in the request's own bin, or else the head of the next bin
     /// in which every range fits.
-    #[inline]
+    #[inline(always)]
     fn find(&self, len: usize, align: usize) -> Option<u32> {
         let own = bin_of(len);
         let (mut best, mut best_len) = (NIL, usize::MAX);
@@ -255,7 +255,7 @@ impl<T> Ranges<T> {
     }
 
     /// Makes a node free, merged with its free neighbours.
-    #[inline]
+    #[inline(always)]
     fn release(&mut self, mut node: u32, mut stamp: u64) {
         let Node { below, above, region, .. } = *self.node(node);
         let merges = |n: &Node<T>| matches!(n.state, State::Free { .. }) && n.region == region;
@@ -315,7 +315,7 @@ impl<T> Ranges<T> {
     }
 
     /// Shortens a node to `keep` bytes, and returns a new one, marked as a gap, for the rest.
-    #[inline]
+    #[inline(always)]
     fn split(&mut self, below: u32, keep: usize) -> u32 {
         if self.spare == NIL {
             self.add_spare();
@@ -345,7 +345,7 @@ impl<T> Ranges<T> {
         self.nodes.push(Node { start: 0, len: 0, region: 0, below: NIL, above: NIL, state });
     }
 
-    #[inline]
+    #[inline(always)]
     fn absorb_above(&mut self, node: u32) {
         let (gone, next) = (self.node(node).above, self.spare);
         let absorbed = self.node_mut(gone);
@@ -357,7 +357,7 @@ impl<T> Ranges<T> {
         self.node_mut(above).below = node;
     }
 
-    #[inline]
+    #[inline(always)]
     fn link(&mut self, node: u32, stamp: u64) {
         let len = self.node(node).len;
         let next = self.bins.push(bin_of(len), node);
@@ -369,7 +369,7 @@ impl<T> Ranges<T> {
     }
 
     /// Takes a free node off its list, and returns its stamp.
-    #[inline]
+    #[inline(always)]
     fn unlink(&mut self, node: u32) -> u64 {
         let Node { len, state: State::Free { stamp, prev, next }, .. } = *self.node(node) else {
             unreachable!("only free nodes are on a list")

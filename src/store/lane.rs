@@ -17,6 +17,12 @@ use crate::sync::{SpinGuard, SpinLock};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Key(StreamKey, u64);
 
+impl Default for Key {
+    fn default() -> Self {
+        Self::VACANT
+    }
+}
+
 impl Key {
     const VACANT: Self = Self([u64::MAX; 2], 0);
 
@@ -36,11 +42,14 @@ impl Key {
 /// Aligned so that no two lanes share a cache line, or a pair that the CPU fetches together.
 #[repr(align(128))]
 pub(super) struct Lane {
-    state: SpinLock<State>,
     pub shared: Arc<Shared>,
+    state: SpinLock<State>,
 }
 
 /// `held = live + padding + pending + idle`, where `held` is all that the shelf has ranges for.
+/// What the fast path touches comes first, in the cache lines beside the lock.
+#[derive(Default)]
+#[repr(C)]
 pub(super) struct State {
     key: Key,
     /// `None` for a thread's lane. It changes only while `leases` is 0.
@@ -50,37 +59,19 @@ pub(super) struct State {
     pub live: usize,
     pub padding: usize,
     pub total_requested: u64,
-    /// How much of that was for the lane's earlier streams.
-    pub requested_before: u64,
     gauge: Gauge,
     /// Set when the store's owner is gone, for the last lease to drop.
     pub keep_alive: Option<Arc<Store>>,
+    pub shelf: Shelf,
     /// The thread that last missed here.
     pub user: u64,
-    pub shelf: Shelf,
+    /// How many requests are missing here now.
+    pub missing: usize,
+    /// `total_requested`, when another lane last looked for spare memory here.
+    pub last_seen: u64,
+    /// How much of `total_requested` was for the lane's earlier streams.
+    pub requested_before: u64,
     pub pending: Pending,
-}
-
-impl Default for State {
-    fn default() -> Self {
-        let (leases, live, padding, total_requested, user) = Default::default();
-        let (timeline, gauge, keep_alive, shelf, pending) = Default::default();
-        let key = Key::VACANT;
-        Self {
-            key,
-            timeline,
-            leases,
-            live,
-            padding,
-            total_requested,
-            requested_before: 0,
-            gauge,
-            keep_alive,
-            user,
-            shelf,
-            pending,
-        }
-    }
 }
 
 /// A free range that was taken off a lane.
@@ -102,7 +93,7 @@ impl Lane {
     }
 
     /// The fast path.
-    #[inline]
+    #[inline(always)]
     pub(super) fn allocate(&self, key: Key, order: &Order) -> Option<Lease> {
         let mut state = self.lock();
         if state.key != key || order.len == 0 {
@@ -207,7 +198,7 @@ impl Lane {
 }
 
 impl State {
-    #[inline]
+    #[inline(always)]
     pub(super) fn allocate(&mut self, order: &Order, shared: &Shared) -> Option<Placed> {
         let placed = self.shelf.allocate(order)?;
         self.count_in(order, shared);
@@ -233,7 +224,7 @@ impl State {
         Placed { id, start: block.start, stamp }
     }
 
-    #[inline]
+    #[inline(always)]
     fn count_in(&mut self, order: &Order, shared: &Shared) {
         self.live += order.label.requested;
         self.padding += order.len - order.label.requested;
@@ -242,13 +233,17 @@ impl State {
     }
 
     /// Ends a block's life, and returns its extent.
-    #[inline]
+    #[inline(always)]
     pub(super) fn count_out(&mut self, claim: &Claim, shared: &Shared) -> Extent {
         let (extent, requested) = self.shelf.unlabel(claim);
         self.live -= requested;
         self.padding -= extent.len - requested;
         self.gauge.fell_to(self.live, &shared.totals);
         extent
+    }
+
+    pub(super) fn key(&self) -> Key {
+        self.key
     }
 
     pub(super) fn is_held_by_graph(&self) -> bool {

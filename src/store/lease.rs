@@ -215,7 +215,7 @@ impl Lease {
     }
 
     /// Ends the lease under the lane's lock. Once that is released, another thread may free the lane.
-    #[inline]
+    #[inline(always)]
     fn give_back(&mut self, put: impl FnOnce(&mut State, Claim, &Shared)) -> Option<Arc<Store>> {
         let claim = self.claim.take();
         let lane = self.lane();
@@ -264,7 +264,7 @@ impl Lease {
 }
 
 impl Drop for Lease {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if self.shared().gate.is_inherited() {
             return self.drop_diverted();

@@ -39,6 +39,7 @@ use crate::range::{Extent, GRAIN};
 use crate::request::{Request, Residency};
 use crate::stats::{Allocation, Owner, Usage};
 use crate::sync::unmodelled::OnceLock;
+use crate::sync::{Mutex, prepare_seats, take_seat};
 use crate::watch::Watch;
 use lane::Key;
 use shelf::Label;
@@ -55,6 +56,8 @@ pub(crate) struct Store {
     lanes: Table,
     pub heap: Heap,
     waiting: Waiting,
+    /// The lane that last needed more than the stock had. If lanes take turns, it has the memory.
+    last_taker: Mutex<Key>,
 }
 
 /// How long a request that does not fit may wait.
@@ -95,7 +98,7 @@ struct Order {
 }
 
 impl Order {
-    #[inline]
+    #[inline(always)]
     fn of(request: &Request, zone: Zone) -> Result<Self> {
         request.validate()?;
         let label = Label {
@@ -104,7 +107,12 @@ impl Order {
             worker: request.worker,
             transferred: false,
         };
-        Ok(Self { len: request.size.next_multiple_of(GRAIN), align: request.align, zone, label })
+        Ok(Self {
+            len: (request.size + (GRAIN - 1)) & !(GRAIN - 1),
+            align: request.align,
+            zone,
+            label,
+        })
     }
 }
 
@@ -117,6 +125,7 @@ impl Store {
         roster: Arc<Roster>,
         watch: Option<Watch>,
     ) -> Self {
+        prepare_seats();
         let (totals, counters, store) = Default::default();
         let (birth, staging) = (Birth::now(), Staging::default());
         let gate = if watch.is_some() { Birth::NEVER } else { birth };
@@ -132,7 +141,13 @@ impl Store {
             roster,
             staging,
         };
-        Self { shared: Arc::new(shared), lanes: Table::default(), heap, waiting }
+        Self {
+            shared: Arc::new(shared),
+            lanes: Table::default(),
+            heap,
+            waiting,
+            last_taker: Mutex::default(),
+        }
     }
 
     pub(crate) fn shared(&self) -> &Shared {
@@ -140,7 +155,7 @@ impl Store {
     }
 
     /// Host memory, from the calling thread's lane.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lease_to_thread(&self, request: &Request) -> Result<Lease> {
         let zone = if request.write_combined { Zone::Combined } else { Zone::Main };
         let order = Order::of(request, zone)?;
@@ -154,7 +169,7 @@ impl Store {
     }
 
     /// Device memory, from the stream's lane.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lease_to_stream(
         &self,
         stream: &dyn AnyStream,
@@ -199,6 +214,7 @@ impl Store {
     /// An empty lease on the lane of the stream, or else of the thread. While it lasts, the lane
     /// cannot be retired.
     fn join_lane(&self, stream: Option<&dyn AnyStream>, order: &Order) -> Result<Lease> {
+        take_seat();
         let (Some(stream), Some(driver)) = (stream, &self.shared.driver) else {
             return self.lanes.join(thread_key(), order, &self.shared, || Ok(None));
         };

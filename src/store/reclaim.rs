@@ -5,10 +5,11 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use super::Store;
-use super::lane::Lane;
+use super::lane::{Lane, State};
 use crate::error::Result;
 use crate::heap::Backing;
 use crate::order::{CLEAN, Cover, Need};
+use crate::process::thread_id;
 use crate::sync::{Patience, linger};
 
 /// A lane in use keeps this much, so that a thousand quiet streams can all stay warm.
@@ -18,10 +19,41 @@ const WORTHWHILE: usize = 4 << 20;
 /// A lane gives only ranges of a sixteenth of its live bytes or more, within these bounds. Shorter ones
 /// are the gaps that its own churn leaves and fills, and to take them would splinter both lanes.
 const SPARE_RANGE: (usize, usize) = (32 << 10, 16 << 20);
+/// The same, for a lane that has allocated since the last look and has a fifth of its memory live.
+const CHURN_RANGE: usize = 64 << 20;
 /// A lane that allocates within this time is at work, and would soon want its memory back.
 const GLANCE: Duration = Duration::from_micros(5);
 /// How long `trim` gives queued work to finish.
 const TRIM_GRACE: Duration = Duration::from_millis(50);
+
+/// What a lane seems not to need.
+struct Spare<'a> {
+    lane: &'a Lane,
+    /// In ranges of about `min_len` or more, and pending.
+    bytes: usize,
+    min_len: usize,
+    user: u64,
+    total_requested: u64,
+}
+
+impl<'a> Spare<'a> {
+    fn of(lane: &'a Lane) -> Option<Self> {
+        let mut state = lane.lock();
+        let unused = state.shelf.idle_bytes() + state.pending.bytes();
+        if unused <= ALLOWANCE || state.missing > 0 || state.is_held_by_graph() {
+            return None;
+        }
+        let is_churning = state.total_requested != state.last_seen && unused / 4 < state.live;
+        let min_len = if is_churning {
+            CHURN_RANGE
+        } else {
+            (state.live / 16).clamp(SPARE_RANGE.0, SPARE_RANGE.1)
+        };
+        let bytes = state.survey(min_len).map_or(0, |(_, bytes)| bytes) + state.pending.bytes();
+        let State { user, total_requested, .. } = *state;
+        (bytes > 0).then_some(Self { lane, bytes, min_len, user, total_requested })
+    }
+}
 
 impl Store {
     /// Before the heap grows: takes the memory of streams and threads whose turn is over, until `serve`
@@ -32,33 +64,37 @@ impl Store {
         asking: &Lane,
         serve: impl Fn() -> Option<R>,
     ) -> Option<R> {
-        self.reclaim_abandoned(backing);
-        // Whoever had the backing before may have left enough, too.
+        // Whoever had the backing before may have left enough.
         if let Some(served) = serve() {
             return Some(served);
         }
-        let others = self.lanes.iter().filter(|&lane| !std::ptr::eq(lane, asking));
-        let spare = others.filter_map(|lane| {
-            let mut state = lane.lock();
-            if state.shelf.idle_bytes() + state.pending.bytes() <= ALLOWANCE
-                || state.is_held_by_graph()
-            {
-                return None;
-            }
-            let min_len = (state.live / 16).clamp(SPARE_RANGE.0, SPARE_RANGE.1);
-            let bytes = state.survey(min_len).map_or(0, |(_, bytes)| bytes) + state.pending.bytes();
-            (bytes > 0).then_some((Reverse(bytes), min_len, state.total_requested, lane))
-        });
-        let mut spare: Vec<_> = spare.collect();
-        if spare.iter().map(|(bytes, ..)| bytes.0).sum::<usize>() <= WORTHWHILE {
+        let key = asking.lock().key();
+        let last_taker = std::mem::replace(&mut *self.last_taker.lock(), key);
+        let is_other = |lane: &&Lane| !std::ptr::eq(*lane, asking);
+        let likely = self.lanes.find(last_taker).filter(is_other).and_then(Spare::of);
+        self.take_spare(likely.into_iter().collect(), &serve).or_else(|| {
+            self.reclaim_abandoned(backing);
+            serve().or_else(|| {
+                let spare = self.lanes.iter().filter(is_other).filter_map(Spare::of).collect();
+                self.lanes
+                    .iter()
+                    .map(Lane::lock)
+                    .for_each(|mut state| state.last_seen = state.total_requested);
+                self.take_spare(spare, &serve)
+            })
+        })
+    }
+
+    fn take_spare<R>(&self, mut spare: Vec<Spare>, serve: impl Fn() -> Option<R>) -> Option<R> {
+        if spare.iter().map(|spare| spare.bytes).sum::<usize>() <= WORTHWHILE {
             return None;
         }
-        spare.sort_by_key(|&(bytes, ..)| bytes);
-        linger(GLANCE);
-        spare.retain(|&(_, _, total_requested, lane)| {
-            lane.lock().total_requested == total_requested
-        });
-        spare.into_iter().find_map(|(_, min_len, _, lane)| {
+        if spare.iter().any(|spare| spare.user != thread_id()) {
+            linger(GLANCE);
+            spare.retain(|spare| spare.lane.lock().total_requested == spare.total_requested);
+        }
+        spare.sort_by_key(|spare| Reverse(spare.bytes));
+        spare.into_iter().find_map(|Spare { lane, min_len, .. }| {
             self.reclaim(lane, min_len, Need::Thrift, false).ok().and_then(|_| serve())
         })
     }

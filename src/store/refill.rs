@@ -45,7 +45,15 @@ struct InTheWay {
 
 impl Store {
     pub(super) fn refill(&self, lane: &Lane, order: &Order) -> Result<Placed> {
-        lane.lock().user = thread_id();
+        let mut state = lane.lock();
+        (state.user, state.missing) = (thread_id(), state.missing + 1);
+        drop(state);
+        let placed = self.climb(lane, order);
+        lane.lock().missing -= 1;
+        placed
+    }
+
+    fn climb(&self, lane: &Lane, order: &Order) -> Result<Placed> {
         if order.len > self.heap.ceiling() {
             return Err(self.out_of_memory(order, self.heap.limit.is_some_and(|l| order.len > l)));
         }

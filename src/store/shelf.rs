@@ -32,7 +32,6 @@ pub(super) struct Shelf {
     /// A range that is allocated here, but has no label, is recent or pending.
     zones: [Ranges<Option<Label>>; Zone::ALL.len()],
     recent: [Option<Recent>; RECENT],
-    recent_bytes: usize,
 }
 
 struct Recent {
@@ -49,43 +48,40 @@ fn recent_slot(len: usize) -> usize {
 }
 
 impl Shelf {
-    #[inline]
+    #[inline(always)]
     pub(super) fn allocate(&mut self, order: &Order) -> Option<Placed> {
         let Order { len, align, zone, label } = *order;
         let fits =
             |r: &mut Recent| r.len == len && r.claim.zone == zone && r.start & (align - 1) == 0;
         let Some(Recent { claim, start, stamp, .. }) = self.recent[recent_slot(len)].take_if(fits)
         else {
-            return self.split_off(order);
+            return self.split_off(len, align, zone, &label);
         };
-        self.recent_bytes -= len;
         *self.label_mut(&claim) = Some(label);
         Some(Placed { id: claim.id, start, stamp })
     }
 
     #[inline(never)]
-    fn split_off(&mut self, order: &Order) -> Option<Placed> {
-        self.zones[order.zone as usize].allocate(order.len, order.align, Some(order.label))
+    fn split_off(&mut self, len: usize, align: usize, zone: Zone, label: &Label) -> Option<Placed> {
+        self.zones[zone as usize].allocate(len, align, Some(*label))
     }
 
     /// Takes the label off a block, and returns it with the block's extent.
-    #[inline]
+    #[inline(always)]
     pub(super) fn unlabel(&mut self, claim: &Claim) -> (Extent, usize) {
         let requested = self.label_mut(claim).take().map_or(0, |label| label.requested);
         (self.extent(claim), requested)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn free(&mut self, claim: Claim, Extent { start, len, .. }: Extent, stamp: u64) {
         if len >= SMALL {
             return self.merge(claim, stamp);
         }
-        self.recent_bytes += len;
-        let newer = Recent { claim, start, len, stamp };
-        if let Some(older) = self.recent[recent_slot(len)].replace(newer) {
-            self.recent_bytes -= older.len;
+        if let Some(older) = self.recent[recent_slot(len)].take() {
             self.merge(older.claim, older.stamp);
         }
+        self.recent[recent_slot(len)] = Some(Recent { claim, start, len, stamp });
     }
 
     #[inline(never)]
@@ -100,11 +96,11 @@ impl Shelf {
                 self.merge(claim, stamp);
             }
         }
-        self.recent_bytes = 0;
     }
 
     pub(super) fn idle_bytes(&self) -> usize {
-        self.recent_bytes + self.zones.iter().map(Ranges::free_bytes).sum::<usize>()
+        let recent: usize = self.recent.iter().flatten().map(|recent| recent.len).sum();
+        recent + self.zones.iter().map(Ranges::free_bytes).sum::<usize>()
     }
 
     pub(super) fn free_ranges(

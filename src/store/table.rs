@@ -41,11 +41,17 @@ fn bucket_of(hash: u64) -> usize {
 }
 
 impl Table {
-    #[inline]
+    #[inline(always)]
     pub(super) fn allocate(&self, key: Key, order: &Order) -> Option<Lease> {
+        self.find(key)?.allocate(key, order)
+    }
+
+    /// The lane that is probably the one for `key`.
+    #[inline(always)]
+    pub(super) fn find(&self, key: Key) -> Option<&Lane> {
         let hash = key.hash();
         let mut chain = self.chain(bucket_of(hash));
-        chain.find(|entry| entry.hash.load(Ordering::Relaxed) == hash)?.lane.allocate(key, order)
+        Some(&chain.find(|entry| entry.hash.load(Ordering::Relaxed) == hash)?.lane)
     }
 
     /// An empty lease on the lane of `key`, which is bound to `timeline()` if it is new.

@@ -1,0 +1,259 @@
+//! The lock of the fast path.
+
+use std::cell::UnsafeCell;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::ptr;
+use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering, compiler_fence};
+use std::time::Duration;
+
+use super::linger;
+use super::seat::{self, Seat};
+
+/// A thread is favoured after it has had the lock this many times in a row. Each time that a favour is
+/// withdrawn, at the cost of some microseconds, the next takes twice as long to earn, up to a bound.
+const STREAK: u32 = 256;
+const MAX_DOUBLINGS: u32 = 8;
+
+/// A lock for short sections with no driver call in them. Nobody is woken, so its release is a plain
+/// store.
+///
+/// A thread that has it to itself becomes its *favourite*, and then takes it with plain stores too: it
+/// notes the lock in its [`Seat`], and checks that it is still the favourite. Any other thread takes
+/// the *latch*, withdraws the favour, runs a barrier on all threads, and waits until the seat does not
+/// name the lock. Either it sees the favourite's note, or the favourite sees the withdrawal.
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct SpinLock<T> {
+    /// Null, or a static seat. Written only under the latch.
+    favourite: AtomicPtr<Seat>,
+    /// 1 while it is held.
+    latch: AtomicUsize,
+    /// Used only under the latch.
+    streak: UnsafeCell<Streak>,
+    value: UnsafeCell<T>,
+}
+
+#[derive(Default)]
+struct Streak {
+    /// The address of the last holder's seat.
+    seat: usize,
+    len: u32,
+    doublings: u32,
+}
+
+// SAFETY: one thread at a time has access to the value, and to the streak.
+unsafe impl<T: Send> Sync for SpinLock<T> {}
+
+pub(crate) struct SpinGuard<'a, T> {
+    value: &'a UnsafeCell<T>,
+    /// The latch, or the note in this thread's seat.
+    hold: &'a AtomicUsize,
+    not_send: PhantomData<*mut T>,
+}
+
+impl<T> SpinLock<T> {
+    #[inline(always)]
+    pub(crate) fn lock(&self) -> SpinGuard<'_, T> {
+        self.guard(self.enter_by_favour().unwrap_or_else(|| self.enter_by_latch()))
+    }
+
+    pub(crate) fn try_lock(&self) -> Option<SpinGuard<'_, T>> {
+        let latch = self.try_latch().then(|| self.guard(&self.latch))?;
+        match self.withdraw_favour() {
+            Some(seat) if self.is_noted_in(seat) => {
+                // Whoever comes next must wait for it too.
+                self.favourite.store(ptr::from_ref(seat).cast_mut(), Ordering::Relaxed);
+                None
+            }
+            _ => Some(latch),
+        }
+    }
+
+    #[inline(always)]
+    fn guard<'a>(&'a self, hold: &'a AtomicUsize) -> SpinGuard<'a, T> {
+        SpinGuard { value: &self.value, hold, not_send: PhantomData }
+    }
+
+    #[inline(always)]
+    fn enter_by_favour(&self) -> Option<&AtomicUsize> {
+        // A seat has room for one lock.
+        let seat = seat::mine().filter(|seat| seat.inside.load(Ordering::Relaxed) == 0)?;
+        seat.inside.store(ptr::from_ref(self).addr(), Ordering::Release);
+        compiler_fence(Ordering::SeqCst);
+        if ptr::eq(self.favourite.load(Ordering::Acquire), seat) {
+            return Some(&seat.inside);
+        }
+        seat.inside.store(0, Ordering::Release);
+        None
+    }
+
+    #[inline(never)]
+    fn enter_by_latch(&self) -> &AtomicUsize {
+        if !self.try_latch() {
+            wait_until(|| self.latch.load(Ordering::Relaxed) == 0 && self.try_latch());
+        }
+        if let Some(seat) = self.withdraw_favour()
+            && self.is_noted_in(seat)
+        {
+            wait_until(|| !self.is_noted_in(seat));
+        }
+        // SAFETY: the latch is held.
+        let streak = unsafe { &mut *self.streak.get() };
+        let mine = seat::mine().map_or(ptr::null(), ptr::from_ref);
+        streak.len = if streak.seat == mine.addr() { streak.len.saturating_add(1) } else { 0 };
+        streak.seat = mine.addr();
+        if streak.len >= STREAK << streak.doublings && seat::has_barrier() {
+            self.favourite.store(mine.cast_mut(), Ordering::Relaxed);
+        }
+        &self.latch
+    }
+
+    fn try_latch(&self) -> bool {
+        self.latch.swap(1, Ordering::Acquire) == 0
+    }
+
+    /// Under the latch. Returns the seat of the favourite, who may still be inside.
+    fn withdraw_favour(&self) -> Option<&'static Seat> {
+        // SAFETY: the pointer is null, or to a static.
+        let seat: &Seat = unsafe { self.favourite.load(Ordering::Relaxed).as_ref() }?;
+        if !seat::mine().is_some_and(|mine| ptr::eq(mine, seat)) {
+            self.favourite.store(ptr::null_mut(), Ordering::Relaxed);
+            seat::barrier_on_all_threads();
+            // SAFETY: the latch is held.
+            let streak = unsafe { &mut *self.streak.get() };
+            (streak.len, streak.doublings) = (0, (streak.doublings + 1).min(MAX_DOUBLINGS));
+        }
+        Some(seat)
+    }
+
+    fn is_noted_in(&self, seat: &Seat) -> bool {
+        seat.inside.load(Ordering::Acquire) == ptr::from_ref(self).addr()
+    }
+}
+
+#[cold]
+fn wait_until(mut is_over: impl FnMut() -> bool) {
+    for round in 0_u64.. {
+        match round {
+            // Long pauses let the holder run many operations while it has the value in its cache.
+            // Each change of hands costs as much as twenty of them.
+            0..6 => linger(Duration::from_nanos(1000 << round)),
+            6..32 => {
+                std::thread::yield_now();
+                linger(Duration::from_micros(30));
+            }
+            // Yielding alone would never let a holder of lower priority run.
+            _ => std::thread::sleep(Duration::from_micros(20)),
+        }
+        if is_over() {
+            return;
+        }
+    }
+}
+
+impl<T> Deref for SpinGuard<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: this guard holds the lock.
+        unsafe { &*self.value.get() }
+    }
+}
+
+impl<T> DerefMut for SpinGuard<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: this guard holds the lock, and is borrowed exclusively.
+        unsafe { &mut *self.value.get() }
+    }
+}
+
+impl<T> Drop for SpinGuard<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.hold.store(0, Ordering::Release);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::hint::black_box;
+    use std::sync::atomic::AtomicBool;
+
+    use super::*;
+
+    fn seated() -> bool {
+        seat::prepare_seats();
+        seat::take_seat();
+        seat::mine().is_some()
+    }
+
+    fn is_favoured<T>(lock: &SpinLock<T>) -> bool {
+        !lock.favourite.load(Ordering::Relaxed).is_null()
+    }
+
+    fn earn_favour<T>(lock: &SpinLock<T>) {
+        let can = seated();
+        (0..=STREAK << MAX_DOUBLINGS).for_each(|_| drop(lock.lock()));
+        assert_eq!(is_favoured(lock), can);
+    }
+
+    /// Slow between its read and its write, so that a second holder would lose an update.
+    fn increment(count: &SpinLock<u64>) {
+        let mut count = count.lock();
+        *count = (0..8).fold(*count, |value, _| black_box(value)) + 1;
+    }
+
+    #[test]
+    fn no_update_is_lost_under_contention() {
+        let count = SpinLock::default();
+        std::thread::scope(|scope| {
+            for _ in 0..8 {
+                scope.spawn(|| (0..50_000).for_each(|_| increment(&count)));
+                scope.spawn(|| seated().then(|| (0..50_000).for_each(|_| drop(count.lock()))));
+            }
+        });
+        assert_eq!(*count.lock(), 400_000);
+    }
+
+    #[test]
+    fn no_update_is_lost_while_a_favour_is_withdrawn() {
+        for _ in 0..300 {
+            let (count, stop) = (SpinLock::default(), AtomicBool::new(false));
+            let own = std::thread::scope(|scope| {
+                let favourite = scope.spawn(|| {
+                    seated();
+                    let turns = (0..).take_while(|_| !stop.load(Ordering::Relaxed));
+                    turns.inspect(|_| increment(&count)).count() as u64
+                });
+                while seated() && !is_favoured(&count) {
+                    std::thread::yield_now();
+                }
+                (0..20).for_each(|_| increment(&count));
+                stop.store(true, Ordering::Relaxed);
+                favourite.join().unwrap()
+            });
+            assert_eq!(*count.lock(), own + 20);
+        }
+    }
+
+    #[test]
+    fn a_favourite_keeps_everyone_out_of_each_lock_that_it_holds() {
+        let (outer, inner) = (SpinLock::<()>::default(), SpinLock::<()>::default());
+        earn_favour(&outer);
+        earn_favour(&inner);
+        let is_free = |lock: &SpinLock<()>| {
+            std::thread::scope(|s| s.spawn(|| lock.try_lock().is_some()).join().unwrap())
+        };
+
+        let (outer_guard, inner_guard) = (outer.lock(), inner.lock());
+        assert!(!is_free(&inner) && inner.try_lock().is_none());
+        drop(inner_guard);
+        assert!(is_free(&inner));
+        assert!(!is_free(&outer) && !is_free(&outer) && outer.try_lock().is_none());
+        drop(outer_guard);
+        assert!(is_free(&outer) && !is_favoured(&outer));
+    }
+}
