@@ -3,17 +3,20 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use super::warn;
 use crate::backend::inspect::{Finding, Inspector};
-use crate::process::{PerProcess, at_exit};
+use crate::process::{PerProcess, at_exit, check_running};
 use crate::request::Residency;
 use crate::stats::{Allocation, Damage, Owner};
-use crate::sync::Ordering;
 use crate::sync::unmodelled::{AtomicU32, Mutex};
+use crate::sync::{Ordering, Patience};
 
 /// A bug in a loop would otherwise fill the terminal, and memory.
 const MOST: usize = 100;
+/// How long the exit waits for the kernels of the program's last frees.
+const EXIT_GRACE: Duration = Duration::from_millis(200);
 
 /// Those with an inspector, whose findings arrive in their own time.
 static CHECKERS: PerProcess<Mutex<Vec<Weak<Checker>>>> = PerProcess::new();
@@ -76,7 +79,7 @@ impl Checker {
     /// Takes in what the kernels have found so far.
     pub(crate) fn collect(&self) {
         if let Some(inspector) = &self.inspector
-            && crate::process::check_running().is_ok()
+            && check_running().is_ok()
         {
             self.note(|| inspector.collect());
         }
@@ -136,5 +139,10 @@ impl Drop for Audit<'_> {
 
 extern "C" fn collect_at_exit() {
     let checkers = std::mem::take(&mut *CHECKERS.get().lock());
-    checkers.iter().filter_map(Weak::upgrade).for_each(|checker| checker.collect());
+    let mut patience = Patience::new(EXIT_GRACE);
+    for checker in checkers.iter().filter_map(Weak::upgrade) {
+        let is_busy = || checker.inspector.as_ref().is_some_and(|it| it.backlog() > 0);
+        while check_running().is_ok() && is_busy() && patience.pause() {}
+        checker.collect();
+    }
 }

@@ -241,6 +241,20 @@ crate::on_every_rig!(
 );
 
 #[test]
+#[ignore = "needs a GPU"]
+fn the_last_free_of_a_global_pool_is_reported_at_exit() {
+    let Some(mut child) = again(&[]) else {
+        let rig = Gpu::new();
+        let stream = rig.stream();
+        let block = stream.pooled_zeros::<u8>(1000).unwrap();
+        rig.spin(&stream, std::time::Duration::from_millis(5));
+        return write_one_byte(&rig, &stream, block.address() + 1000);
+    };
+    let said = complaints(child.env("STRATAPOOL_CHECKED", "1"));
+    assert!(said.contains("write past the end: 1 B changed, the first at offset 1000"), "{said}");
+}
+
+#[test]
 fn a_bad_switch_is_refused_by_name_and_the_code_overrides_it() {
     let Some(mut child) = again(&[]) else {
         let error = Pool::builder().build(Sim::new()).unwrap_err();
