@@ -50,8 +50,6 @@ pub(crate) mod sealed {
         fn key(this: &Arc<Self>) -> StreamKey;
         fn may_be_capturing(&self) -> bool;
         fn kind(&self) -> StreamKind;
-        /// Whether the program has no other stream, so that events would order nothing.
-        fn is_alone(&self) -> bool;
         /// Whether the program could make a new `Arc` with this one's key.
         fn can_be_named_again(&self) -> bool;
     }

@@ -165,7 +165,7 @@ impl<T> PinnedWrite<'_, T> {
     #[inline]
     fn wait_for(&self, flag: &AtomicBool, intent: Intent) {
         if flag.load(Ordering::Acquire) {
-            // The wait fails only when the context is lost, and its copies with it.
+            // Whatever fails, the copy is over: its own fence is waited for, or its call waited.
             _ = self.block.wait_for_host(intent);
             flag.store(false, Ordering::Release);
         }

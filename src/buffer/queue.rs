@@ -7,7 +7,7 @@ use super::{DeviceView, PinnedArray, Span};
 use crate::backend::sealed::Stream;
 use crate::backend::{Capture, Driver, Fence, RawStream, Rows, Shape};
 use crate::error::{Error, Result};
-use crate::order::{Intent, Use};
+use crate::order::{Intent, Proof, Use};
 use crate::request::Residency;
 use crate::store::{Lease, Staging};
 
@@ -129,8 +129,7 @@ impl<'a, S: Stream> Queue<'a, S> {
             // The block's own driver must learn of the stream's context, to make events for it.
             driver.identify(&**self.stream)?;
         }
-        let proof = block.proof_for(self.raw, || self.stream.is_alone());
-        let fence = block.begin(Use { stream: self.raw, intent, proof })?;
+        let fence = block.begin(Use { stream: self.raw, intent, proof: Proof::Promised })?;
         let outcome = work();
         let recorded = fence.map_or(Ok(()), |fence| fence.record(self.raw));
         outcome.and(recorded.inspect_err(|_| block.lose_track()))

@@ -64,7 +64,7 @@ impl Span<'_> {
         let home_tracks =
             self.stream::<CudaStream>().context().is_managing_stream_synchronization();
         let at_home = || {
-            let proof = if home_tracks { Proof::Offered } else { Proof::Lazy(home.handle()) };
+            let proof = if home_tracks { Proof::Offered } else { Proof::Untracked(home.handle()) };
             Ok(Use { stream: home.raw, intent, proof })
         };
         let handle = peek::launch_handle(launch).map(raw_handle);

@@ -12,7 +12,7 @@ use crate::backend::cuda::CudaFence;
 use crate::backend::sealed::Stream;
 use crate::buffer::{DeviceArray, DeviceView, HostBuffer, PinnedArray, PinnedRead, PinnedWrite};
 use crate::error::{Error, Result};
-use crate::order::{Intent, Use};
+use crate::order::{Intent, Proof, Use};
 use crate::store::Lease;
 
 /// Orders `stream` after the block's conflicting uses. The guard records this one.
@@ -20,9 +20,8 @@ fn guard<'a>(block: &'a Lease, stream: &'a CudaStream, intent: Intent) -> SyncOn
     let begin = || -> Result<Option<&'a CudaFence>> {
         let Some(driver) = &block.shared().driver else { return Ok(None) };
         let raw = driver.identify(stream)?;
-        let proof = block.proof_for(raw, || stream.is_alone());
-        let fence = block.begin(Use { stream: raw, intent, proof })?;
-        // SAFETY: the block keeps a promised fence until it is next borrowed exclusively, or dropped.
+        let fence = block.begin(Use { stream: raw, intent, proof: Proof::Offered })?;
+        // SAFETY: the block keeps the fence until it is next borrowed exclusively, or dropped.
         Ok(fence
             .as_ref()
             .and_then(CudaFence::of)
@@ -33,7 +32,9 @@ fn guard<'a>(block: &'a Lease, stream: &'a CudaStream, intent: Intent) -> SyncOn
         Ok(None) => SyncOnDrop::Sync(None),
         Err(error) => {
             defer(error, block, stream);
-            SyncOnDrop::Sync(None)
+            // cudarc queues the work all the same, and the CPU must not meet it.
+            let is_on_host = block.home().is_none() && !block.shared().birth.is_inherited();
+            SyncOnDrop::Sync((is_on_host && !stream.may_be_capturing()).then_some(stream))
         }
     }
 }

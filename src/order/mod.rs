@@ -11,6 +11,6 @@ mod uses;
 mod wait;
 
 pub(crate) use stream::{Need, Stream};
-pub(crate) use timeline::{CLEAN, Cover, Timeline};
+pub(crate) use timeline::{CLEAN, Cover, GRAPH_ONLY, Timeline};
 pub(crate) use uses::{Intent, Proof, Use, Uses};
 pub(crate) use wait::Wait;

@@ -11,7 +11,7 @@ use crate::sync::{AtomicU64, Mutex, Ordering};
 /// The stamp of memory that no queued work can touch.
 pub(crate) const CLEAN: u64 = 0;
 /// The stamp of memory that only the timeline's graph can touch.
-const GRAPH_ONLY: u64 = 1;
+pub(crate) const GRAPH_ONLY: u64 = 1;
 /// A stuck stream keeps this many fences: its oldest, and its newest.
 const MAX_FENCES: usize = 16;
 

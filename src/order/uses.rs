@@ -12,6 +12,10 @@ use crate::sync::Mutex;
 /// With this many slots, a block looks for some to drop before it adds one.
 const CROWD: usize = 8;
 
+/// Work that must be waited for is on a stream that has begun a capture since.
+const CANNOT_FENCE: Error =
+    Error::Driver { call: "fencing earlier work", code: code::CAPTURE_UNSUPPORTED };
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Intent {
     Read,
@@ -32,14 +36,18 @@ impl Intent {
 }
 
 /// How the pool will learn that a use has finished.
+#[derive(Clone, Copy)]
 pub(crate) enum Proof<'a> {
     /// The caller gets a fence, and records it after the work whatever happens.
     Promised,
-    /// The caller gets a fence, and records it after the work if the work is ever queued.
+    /// cudarc gets a fence, and records it after the work, if the work is ever queued.
     Offered,
     /// The pool holds the stream, and fences it when it needs to.
     Lazy(&'a dyn AnyStream),
-    /// It will not.
+    /// The same, for a launch at home that cudarc does not track. Only the pool's own calls wait for
+    /// it: a program that was written for cudarc orders it itself, and a late fence could deadlock that.
+    Untracked(&'a dyn AnyStream),
+    /// It will not: the launch is abroad, and cudarc does not track it.
     None,
 }
 
@@ -64,7 +72,7 @@ enum Mark {
     /// each use, and dropped only by an exclusive use or with the block.
     Eager(Fence),
     /// `fence` was recorded after the latest use was announced.
-    Lazy { stream: Arc<Stream>, fence: Option<Fence> },
+    Lazy { stream: Arc<Stream>, fence: Option<Fence>, untracked: bool },
     /// A lazy use of a stream that the program has dropped since.
     Last(Fence),
 }
@@ -100,10 +108,8 @@ impl Uses {
             Capture::Off => None,
             Capture::On(graph) => Some(graph),
             Capture::Blocked => {
-                return Err(Error::Driver {
-                    call: "queuing work",
-                    code: code::CAPTURE_INVALIDATED,
-                });
+                // The driver is about to refuse the work.
+                return Ok(None);
             }
         };
         let capture = graph.as_ref().map(|graph| graph.id);
@@ -121,20 +127,25 @@ impl Uses {
             && !at_home
             && state.inherited != CLEAN
             && next.intent != Intent::Unordered
+            && !matches!(next.proof, Proof::None)
         {
             let cover = match capture {
                 None => home.cover(state.inherited, Need::Order)?,
                 Some(_) if in_home_graph => {
                     home.stream.fence(Need::Order, capture)?.map_or(Cover::Nothing, Cover::Fence)
                 }
-                Some(_) => Cover::Unreachable,
+                Some(_) => Cover::Nothing,
             };
-            if let Cover::Fence(fence) = cover {
-                fence.hold_back(next.stream)?;
+            match cover {
+                Cover::Nothing => {}
+                Cover::Fence(fence) => fence.hold_back(next.stream)?,
+                Cover::Unreachable => return Err(CANNOT_FENCE),
             }
         }
         state.wait_for_conflicts(&next, capture, at_home)?;
-        let covers_past = capture.is_none() && next.intent != Intent::Read && at_home;
+        let covers_past = capture.is_none()
+            && at_home
+            && matches!(next.intent, Intent::Write | Intent::Exclusive);
         let home_stream = home.filter(|_| at_home).map(|home| &home.stream);
         let fence = state.note(driver, home_stream, next, capture)?;
         if covers_past && fence.is_some() {
@@ -156,16 +167,21 @@ impl Uses {
         self.0.lock().left_home
     }
 
-    /// The fences that must pass before the CPU may use the block with `intent`.
-    pub(crate) fn fences_for_host(&self, intent: Intent) -> Result<Vec<Fence>> {
+    /// Blocks until the CPU may use the block with `intent`. After a failure it still waits for all
+    /// that it can.
+    pub(crate) fn wait_on_host(&self, intent: Intent) -> Result<()> {
         let mut state = self.0.lock();
         // The pool cannot tell whether unordered work writes, and the CPU is in no stream.
         let matters = |slot: &&mut Slot| {
             slot.capture.is_none() && (intent != Intent::Read || slot.intent != Intent::Read)
         };
-        let capturing = Error::Driver { call: "waiting", code: code::CAPTURE_UNSUPPORTED };
-        let fence = |slot: &mut Slot| slot.fence()?.cloned().ok_or_else(|| capturing.clone());
-        state.slots.iter_mut().filter(matters).map(fence).collect()
+        let fence = |slot: &mut Slot| slot.fence()?.cloned().ok_or(CANNOT_FENCE);
+        let fences: Vec<_> = state.slots.iter_mut().filter(matters).map(fence).collect();
+        let lost = state
+            .lost_track
+            .then_some(Error::Driver { call: "an earlier fence", code: code::INVALID_HANDLE });
+        drop(state);
+        fences.into_iter().map(|fence| fence?.wait()).fold(lost.map_or(Ok(()), Err), Result::and)
     }
 
     /// Forgets the uses that have run. The caller is the only borrower, and has waited for them all.
@@ -211,15 +227,20 @@ impl State {
         for slot in self.slots.iter_mut().filter(|slot| slot.capture == capture) {
             // A handle that nothing keeps alive may have passed to a new stream.
             let certain = at_home || matches!(slot.mark, Mark::Lazy { .. });
-            // Untracked work is the program's to order, and a late fence could deadlock it.
-            let too_late = matches!((&slot.mark, &next.proof), (Mark::Lazy { .. }, Proof::None));
-            if slot.stream == next.stream && certain || too_late {
+            let is_untracked = matches!(slot.mark, Mark::Lazy { untracked: true, .. });
+            let is_the_programs = match next.proof {
+                Proof::Promised | Proof::Lazy(_) => false,
+                Proof::Offered | Proof::Untracked(_) => is_untracked,
+                Proof::None => matches!(slot.mark, Mark::Lazy { .. }),
+            };
+            let must_wait = slot.intent.conflicts_with(next.intent) || slot.serves(next, capture);
+            if !must_wait || is_the_programs || slot.stream == next.stream && certain {
                 continue;
             }
-            if (slot.intent.conflicts_with(next.intent) || slot.serves(next, capture))
-                && let Some(fence) = slot.fence()?
-            {
-                fence.hold_back(next.stream)?;
+            match slot.fence()? {
+                Some(fence) => fence.hold_back(next.stream)?,
+                None if is_untracked => {}
+                None => return Err(CANNOT_FENCE),
             }
         }
         Ok(())
@@ -236,14 +257,15 @@ impl State {
         let Use { stream, intent, proof } = next;
         let (mark, fence) = match (proof, place.map(|place| &self.slots[place])) {
             (Proof::None, _) => return Ok(None),
-            (Proof::Lazy(stream), slot) => {
+            (proof @ (Proof::Lazy(stream) | Proof::Untracked(stream)), slot) => {
                 let stream = match (slot, home) {
                     (Some(Slot { mark: Mark::Lazy { stream, .. }, .. }), _) | (_, Some(stream)) => {
                         stream.clone()
                     }
                     _ => Stream::hold(driver, stream)?,
                 };
-                (Mark::Lazy { stream, fence: None }, None)
+                let untracked = matches!(proof, Proof::Untracked(_));
+                (Mark::Lazy { stream, fence: None, untracked }, None)
             }
             (proof, slot) => {
                 let (fence, is_current) = match slot {
@@ -290,7 +312,10 @@ impl Slot {
             (Mark::Eager(_), Proof::Promised | Proof::Offered) => {
                 fold(self.stream) == fold(next.stream)
             }
-            (Mark::Lazy { .. }, Proof::Lazy(_)) => self.stream == next.stream,
+            (Mark::Lazy { untracked: false, .. }, Proof::Lazy(_))
+            | (Mark::Lazy { untracked: true, .. }, Proof::Untracked(_)) => {
+                self.stream == next.stream
+            }
             _ => false,
         };
         let intent = if next.intent == Intent::Exclusive { Intent::Write } else { next.intent };
@@ -317,7 +342,7 @@ impl Slot {
     fn fence(&mut self) -> Result<Option<&Fence>> {
         match &mut self.mark {
             Mark::Eager(fence) | Mark::Last(fence) => Ok(Some(fence)),
-            Mark::Lazy { stream, fence } => {
+            Mark::Lazy { stream, fence, .. } => {
                 // Unordered work may be queued at any time after it is announced.
                 if fence.is_none() || self.intent == Intent::Unordered {
                     *fence = stream.fence(Need::Order, self.capture)?;

@@ -65,6 +65,8 @@ pub(super) struct State {
     pub shelf: Shelf,
     /// The thread that last missed here.
     pub user: u64,
+    /// Whether other threads had blocks here then.
+    pub is_shared: bool,
     /// How many requests are missing here now.
     pub missing: usize,
     /// `total_requested`, when another lane last looked for spare memory here.
@@ -127,7 +129,9 @@ impl Lane {
             return None;
         }
         state.gauge.publish(0, &self.shared.totals);
-        let fresh = State { total_requested: state.total_requested, ..State::default() };
+        // A poll that is under way may hold a ticket, which must not come to mean another block.
+        let pending = std::mem::take(&mut state.pending);
+        let fresh = State { total_requested: state.total_requested, pending, ..State::default() };
         Some(std::mem::replace(&mut *state, fresh))
     }
 

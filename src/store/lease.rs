@@ -10,10 +10,10 @@ use super::lane::{Lane, State};
 use super::pending::Parked;
 use super::shelf::{Claim, Label};
 use super::{Order, Shared, Store, close};
-use crate::backend::{Fence, RawStream};
+use crate::backend::Fence;
 use crate::error::Result;
 use crate::heap::Zone;
-use crate::order::{CLEAN, Intent, Proof, Timeline, Use, Uses, Wait};
+use crate::order::{CLEAN, GRAPH_ONLY, Intent, Timeline, Use, Uses, Wait};
 use crate::range::{GRAIN, Placed};
 use crate::request::{Access, Request, Residency};
 use crate::stats::Allocation;
@@ -156,20 +156,6 @@ impl Lease {
         self.uses().begin(driver, self.home(), next)
     }
 
-    /// Work whose caller can record a fence gets one, unless the home stream is the program's only one.
-    pub(crate) fn proof_for(
-        &self,
-        stream: RawStream,
-        is_alone: impl FnOnce() -> bool,
-    ) -> Proof<'_> {
-        match self.home() {
-            Some(home) if home.stream.raw == stream && is_alone() => {
-                Proof::Lazy(home.stream.handle())
-            }
-            _ => Proof::Promised,
-        }
-    }
-
     /// Says that work may have been queued with no fence after it.
     pub(crate) fn lose_track(&self) {
         if !self.shared().birth.is_inherited() {
@@ -189,7 +175,7 @@ impl Lease {
     pub(crate) fn wait_for_host(&self, intent: Intent) -> Result<()> {
         self.shared().birth.check()?;
         let Some(uses) = self.uses.get() else { return Ok(()) };
-        uses.fences_for_host(intent)?.iter().try_for_each(|fence| fence.wait())?;
+        uses.wait_on_host(intent)?;
         if intent == Intent::Exclusive {
             uses.forget_finished();
         }
@@ -239,7 +225,9 @@ impl Lease {
         let claim = self.claim.take()?;
         let home = self.home().filter(|_| at_home);
         let waits = Uses::waits_at_free(uses.get(), home);
-        let stamp = home.map_or(self.inherited, Timeline::stamp_free);
+        // Work that the lane's own graph has captured has no slot.
+        let inherited = self.home().map_or(CLEAN, |_| self.inherited.max(GRAPH_ONLY));
+        let stamp = home.map_or(inherited, Timeline::stamp_free);
         Some(Freed { claim, waits, stamp, at_home })
     }
 

@@ -98,6 +98,12 @@ struct Order {
 }
 
 impl Order {
+    /// A copy for a call that is not inlined: see [`Label::spill`].
+    #[inline(always)]
+    fn spill(&self) -> Self {
+        Self { label: self.label.spill(), ..*self }
+    }
+
     #[inline(always)]
     fn of(request: &Request, zone: Zone) -> Result<Self> {
         request.validate()?;
@@ -160,11 +166,11 @@ impl Store {
         let zone = if request.write_combined { Zone::Combined } else { Zone::Main };
         let order = Order::of(request, zone)?;
         if self.shared.gate.is_inherited() {
-            return self.lease_diverted(None, order);
+            return self.lease_diverted(None, order.spill());
         }
         match self.lanes.allocate(thread_key(), &order) {
             Some(lease) => Ok(lease),
-            None => self.lease_slowly(None, order),
+            None => self.lease_slowly(None, order.spill()),
         }
     }
 
@@ -178,14 +184,14 @@ impl Store {
         let zone = if request.size < SMALL { Zone::Small } else { Zone::Main };
         let order = Order::of(request, zone)?;
         if self.shared.gate.is_inherited() {
-            return self.lease_diverted(Some(stream), order);
+            return self.lease_diverted(Some(stream), order.spill());
         }
         if !stream.may_be_capturing()
             && let Some(lease) = self.lanes.allocate(Key::new(stream.key(), None), &order)
         {
             return Ok(lease);
         }
-        self.lease_slowly(Some(stream), order)
+        self.lease_slowly(Some(stream), order.spill())
     }
 
     /// Room for an arena to carve up. It counts as padding until the arena says otherwise.

@@ -46,6 +46,7 @@ struct InTheWay {
 impl Store {
     pub(super) fn refill(&self, lane: &Lane, order: &Order) -> Result<Placed> {
         let mut state = lane.lock();
+        state.is_shared = state.live > 0 && (state.is_shared || state.user != thread_id());
         (state.user, state.missing) = (thread_id(), state.missing + 1);
         drop(state);
         let placed = self.climb(lane, order);
@@ -222,7 +223,8 @@ impl Store {
             let state = lane.lock();
             let (live, lost) = (state.live + state.padding, state.pending.quarantined_bytes());
             let in_graph = state.is_held_by_graph() && !std::ptr::eq(lane, asking);
-            bytes.own += lost + if state.user == thread_id() { live } else { 0 };
+            bytes.own +=
+                lost + if state.user == thread_id() && !state.is_shared { live } else { 0 };
             bytes.all += lost + live + if in_graph { state.shelf.idle_bytes() } else { 0 };
             bytes.pending += state.pending.bytes() - lost;
         }

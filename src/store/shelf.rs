@@ -16,6 +16,15 @@ pub(super) struct Label {
     pub transferred: bool,
 }
 
+impl Label {
+    /// A copy made field by field. To copy it whole, or pass its address, would keep it in memory on the
+    /// fast path, where narrow stores followed by wide loads stall the CPU.
+    #[inline(always)]
+    pub(super) fn spill(&self) -> Self {
+        Self { ..*self }
+    }
+}
+
 /// An allocated range of a shelf.
 pub(super) struct Claim {
     pub zone: Zone,
@@ -50,14 +59,14 @@ fn recent_slot(len: usize) -> usize {
 impl Shelf {
     #[inline(always)]
     pub(super) fn allocate(&mut self, order: &Order) -> Option<Placed> {
-        let Order { len, align, zone, label } = *order;
+        let Order { len, align, zone, ref label } = *order;
         let fits =
             |r: &mut Recent| r.len == len && r.claim.zone == zone && r.start & (align - 1) == 0;
         let Some(Recent { claim, start, stamp, .. }) = self.recent[recent_slot(len)].take_if(fits)
         else {
-            return self.split_off(len, align, zone, &label);
+            return self.split_off(len, align, zone, &label.spill());
         };
-        *self.label_mut(&claim) = Some(label);
+        *self.label_mut(&claim) = Some(label.spill());
         Some(Placed { id: claim.id, start, stamp })
     }
 

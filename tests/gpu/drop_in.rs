@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use cudarc::driver::{CudaStream, DriverError, LaunchArgs, PushKernelArg};
+use cudarc::driver::{CudaStream, DevicePtrMut, DriverError, LaunchArgs, PushKernelArg, sys};
 use stratapool::prelude::*;
 
 use crate::common::*;
@@ -179,6 +179,7 @@ fn a_program_that_cudarc_does_not_deadlock_still_runs() -> Result<(), DriverErro
         blend!(rig, a, &mut made, &a.pooled_htod(&stamped(WORDS, 1))?, WORDS, 0)?;
         a.synchronize()?;
         let _hold = rig.hold(&a);
+        assert_eq!(b.clone_dtoh(&made)?, stamped(WORDS, 1));
         blend!(rig, b, &mut copy, &made, WORDS, 0)?;
         assert_eq!(b.clone_dtoh(&copy)?, stamped(WORDS, 1));
     }
@@ -211,6 +212,35 @@ fn plain_arguments_work_in_a_capture_and_after_it() -> Result<(), DriverError> {
         assert_eq!(a.clone_dtoh(&sum)?, (0..WORDS as u32).map(|i| 6 * i).collect::<Vec<_>>());
         rig.finish();
     }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_forgotten_guard_loses_no_earlier_use() -> Result<(), DriverError> {
+    let rig = Gpu::new();
+    let (pool, a, b, c) = (rig.pool(), rig.stream(), rig.stream(), rig.stream());
+    let mut buffer = pool.device(&a).zeros::<u32>(WORDS)?;
+    let _hold = rig.hold(&b);
+    b.memset_zeros(&mut buffer)?;
+    std::mem::forget(buffer.device_ptr_mut(&c));
+    drop(buffer);
+    assert_eq!(pool.stats().device.pending_bytes, 4 * WORDS);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_capture_that_the_program_broke_can_still_be_ended() -> Result<(), DriverError> {
+    let rig = Gpu::new();
+    let (pool, a) = (rig.pool(), rig.stream());
+    let mut buffer = pool.device(&a).copy_of(&[1_u32])?;
+    rig.begin_capture(&a);
+    assert!(a.synchronize().is_err() && a.memset_zeros(&mut buffer).is_err());
+    assert!(a.end_capture(sys::CUgraphInstantiate_flags(0)).is_err());
+    assert_eq!(a.clone_dtoh(&buffer)?, [1]);
+    drop(buffer);
+    assert_eq!(pool.stats().device.pending_bytes, 0);
     Ok(())
 }
 

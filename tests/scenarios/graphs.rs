@@ -160,7 +160,32 @@ fn under_pressure_a_capture_takes_its_own_streams_cache<R: Rig>(rig: &R) {
     returns_everything(rig, &pool);
 }
 
+fn a_use_that_a_capture_keeps_from_being_ordered_is_refused<R: Rig>(rig: &R) {
+    let (pool, a, b) = (rig.pool(), rig.stream(), rig.stream());
+    let (written, mut pinned) =
+        (pool.device(&a).zeros::<u32>(WORDS).unwrap(), pool.pinned().zeros(WORDS).unwrap());
+    rig.stamp(&a, written.on(&a).address().unwrap(), WORDS, 1);
+    rig.begin_capture(&a);
+    assert!(written.download(&mut pinned, &b).unwrap_err().to_string().contains("capture"));
+    drop(rig.end_capture(&a));
+    written.download(&mut pinned, &b).unwrap();
+    assert_eq!(*pinned.read().unwrap(), stamped(WORDS, 1));
+}
+
+fn pages_that_a_capture_freed_on_its_stream_never_move<R: Rig>(rig: &R) {
+    let (pool, a) = (rig.build(Pool::builder().device_limit(6 * MIB)), rig.stream());
+    rig.begin_capture(&a);
+    let take = |bytes| pool.allocate(Request::new(bytes, Access::gpu(&a)));
+    let [first, _wall, last] = [2 * MIB; 3].map(|bytes| take(bytes).unwrap());
+    rig.stamp(&a, first.address(), WORDS, 1);
+    [first, last].into_iter().for_each(|block| block.free_on(&a).unwrap());
+    assert!(matches!(take(4 * MIB), Err(Error::OutOfMemory(_))));
+    rig.replay(&rig.end_capture(&a));
+}
+
 on_every_rig!(
+    a_use_that_a_capture_keeps_from_being_ordered_is_refused,
+    pages_that_a_capture_freed_on_its_stream_never_move,
     a_graph_keeps_what_was_allocated_in_its_capture,
     a_graph_keeps_older_buffers_that_it_uses,
     the_streams_of_one_capture_are_ordered,

@@ -77,6 +77,18 @@ fn a_request_waits_for_another_threads_free_but_not_past_its_timeout<R: Rig>(rig
     }
 }
 
+fn a_request_waits_for_another_thread_on_the_same_stream<R: Rig>(rig: &R) {
+    let (pool, a) =
+        (rig.build(limited(rig, 8 * MIB).wait_at_limit(Duration::from_secs(60))), rig.stream());
+    let held = take(&pool, Access::gpu(&a), 6 * MIB).unwrap();
+    std::thread::scope(|scope| {
+        let waiter = scope.spawn(|| take(&pool, Access::gpu(&a), 4 * MIB));
+        std::thread::sleep(Duration::from_millis(20));
+        drop(held);
+        waiter.join().unwrap().unwrap();
+    });
+}
+
 fn a_busy_streams_cache_serves_another_after_a_wait_on_the_gpu<R: Rig>(rig: &R) {
     let (pool, a, b) = (rig.build(limited(rig, 16 * MIB)), rig.stream(), rig.stream());
     let old = take(&pool, Access::gpu(&a), 16 * MIB).unwrap();
@@ -196,6 +208,7 @@ on_every_rig!(
     sixteen_threads_never_exceed_the_limit,
     a_request_that_nothing_could_satisfy_does_not_wait,
     a_request_waits_for_another_threads_free_but_not_past_its_timeout,
+    a_request_waits_for_another_thread_on_the_same_stream,
     a_busy_streams_cache_serves_another_after_a_wait_on_the_gpu,
     other_threads_caches_serve_a_request_under_pressure,
     idle_pages_between_live_blocks_serve_one_large_block,

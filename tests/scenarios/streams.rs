@@ -113,15 +113,18 @@ fn uses_are_ordered_between_every_kind_of_stream<R: Rig>(rig: &R) {
 }
 
 fn a_first_use_abroad_waits_for_the_last_owners_work<R: Rig>(rig: &R) {
-    let (pool, a, b) = (rig.pool(), rig.stream(), rig.stream());
-    let hold = rig.hold(&a);
-    let address = stamped_block(rig, &pool, &a, 1).address();
-    let reused = uninit::<R>(&pool, &a, WORDS);
-    assert_eq!(reused.address(), address);
-    rig.stamp(&b, reused.on(&b).address().unwrap(), WORDS, 2);
-    drop(hold);
-    rig.sync(&b);
-    assert_eq!(reused.to_vec().unwrap(), stamped(WORDS, 2));
+    let (pool, lender, b) = (rig.pool(), rig.stream(), rig.stream());
+    for a in [lender.clone(), rig.borrow(&lender)] {
+        let hold = rig.hold(&a);
+        let address = stamped_block(rig, &pool, &a, 1).address();
+        let reused = uninit::<R>(&pool, &a, WORDS);
+        assert_eq!(reused.address(), address);
+        reused.record_stream(&a).unwrap();
+        rig.stamp(&b, reused.on(&b).address().unwrap(), WORDS, 2);
+        drop(hold);
+        rig.sync(&b);
+        assert_eq!(reused.to_vec().unwrap(), stamped(WORDS, 2));
+    }
 }
 
 fn a_use_abroad_does_not_wait_for_unrelated_later_work<R: Rig>(rig: &R) {

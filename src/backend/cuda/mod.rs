@@ -166,11 +166,6 @@ impl sealed::Stream for CudaStream {
         }
     }
 
-    fn is_alone(&self) -> bool {
-        raw_handle(self.cu_stream() as usize) == RawStream::LEGACY
-            && !self.context().is_in_multi_stream_mode()
-    }
-
     fn can_be_named_again(&self) -> bool {
         self.cu_stream() as usize <= RawStream::PER_THREAD && Arc::strong_count(self.context()) > 1
     }

@@ -165,10 +165,6 @@ impl sealed::Stream for SimStream {
         }
     }
 
-    fn is_alone(&self) -> bool {
-        self.handle == RawStream::LEGACY && self.machine.lock().live_streams() == 0
-    }
-
     fn can_be_named_again(&self) -> bool {
         self.handle <= RawStream::PER_THREAD
     }
