@@ -9,4 +9,5 @@ mod contexts;
 mod differential;
 mod drop_in;
 mod libraries;
+mod soak;
 mod stalls;
