@@ -71,7 +71,8 @@ struct Cold {
     /// In a pool that is recorded or checked the arena has no chunk, and each piece is a block.
     /// With each goes the arena's `detours` when it was added.
     pieces: Vec<(usize, Lease)>,
-    large_blocks: usize,
+    /// For each live large block, the arena's `detours` when it was placed.
+    large_blocks: Vec<usize>,
     gauge: Gauge,
 }
 
@@ -147,7 +148,7 @@ impl Arena {
             return Ok(address);
         }
         let offset =
-            (size >= LARGE).then(|| (cold.large_blocks * STAGGER % ALIASING) & !(align - 1));
+            (size >= LARGE).then(|| (cold.large_blocks.len() * STAGGER % ALIASING) & !(align - 1));
         let below = |cursor: usize| {
             let start = cursor.checked_sub(size + offset.unwrap_or(0))? & !(align - 1);
             Some(offset.map_or(start, |offset| start / ALIASING * ALIASING + offset))
@@ -165,8 +166,8 @@ impl Arena {
                 fitting(&cold, self.cursor.get()).expect("the chunk was sized for it")
             }
         };
-        cold.large_blocks += usize::from(offset.is_some());
         self.padding.set(self.padding.get() + (self.cursor.get() - start - size));
+        cold.large_blocks.extend(offset.map(|_| self.detours.get()));
         self.aim(start, cold.floor_below(start), self.origin.get());
         cold.gauge.publish(self.live(), &pool.store().shared().totals);
         Ok(start)
@@ -235,8 +236,9 @@ impl Arena {
         self.high_water.set(self.high_water.get().max(self.used() + seams));
 
         let suffices = |chunk: &Chunk| (self.high_water.get()..=MAX_KEPT).contains(&chunk.len());
+        let older = cold.large_blocks.partition_point(|&placed_at| placed_at <= mark.detours);
+        cold.large_blocks.truncate(older);
         let keep = if outermost {
-            cold.large_blocks = 0;
             usize::from(cold.chunks.first().is_some_and(suffices))
         } else {
             cold.chunks.partition_point(|chunk| chunk.added_at <= mark.detours)
