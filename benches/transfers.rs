@@ -121,20 +121,17 @@ fn sizes() -> Outcome {
 fn reserve() -> Outcome {
     const BYTES: usize = 4 << 30;
     let cuda = support::gpu()?;
-    let pool = || Pool::builder().build(cuda.clone());
-    println!("pinning 4 GiB, ms  cuMemHostAlloc   reserve  reserve_huge   gain");
+    let time = |reserve: fn(&Pool) -> Result<(), Error>| {
+        let pool = Pool::builder().build(cuda.clone())?;
+        timed(|| Ok(reserve(&pool)?)).map(|((), time)| milliseconds(time))
+    };
+    println!("pinning 4 GiB, ms  cuMemHostAlloc  reserve_huge   gain");
     for run in 1..=3 {
-        let times = [
-            timed(|| BarePinned::<u8>::zeros(BYTES))?.1,
-            timed(|| Ok(pool().and_then(|pool| pool.pinned().reserve(BYTES).map(|()| pool))?))?.1,
-            timed(
-                || Ok(pool().and_then(|pool| pool.pinned().reserve_huge(BYTES).map(|()| pool))?),
-            )?
-            .1,
-        ];
-        let [usual, paged, huge] = times.map(milliseconds);
-        println!("run {run} {usual:27.0} {paged:9.0} {huge:13.0} {:5.1}x", usual / huge);
+        let usual = milliseconds(timed(|| BarePinned::<u8>::zeros(BYTES))?.1);
+        let huge = time(|pool| pool.pinned().reserve_huge(BYTES))?;
+        println!("run {run} {usual:27.0} {huge:13.0} {:5.1}x", usual / huge);
     }
+    println!("reserve, in pages: {:.0} ms", time(|pool| pool.pinned().reserve(BYTES))?);
     Ok(())
 }
 

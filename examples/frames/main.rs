@@ -46,7 +46,7 @@ fn main() -> ExitCode {
 fn compare() -> Outcome {
     let name = support::gpu()?.context().name()?;
     println!("{FRAMES} frames of {WIDTH}x{HEIGHT}, one every {INTERVAL:?}, on {name}; times in ms");
-    println!("         context  set-up  first frame  median  99th percentile  allocation calls");
+    println!("         set-up  first frame  median  99th percentile  allocation calls");
     for way in ["usual", "pooled"] {
         if !Command::new(std::env::current_exe()?).arg(way).status()?.success() {
             return Err(format!("the {way} way failed").into());
@@ -56,21 +56,19 @@ fn compare() -> Outcome {
 }
 
 fn run(way: &str) -> Outcome {
-    let (cuda, context) = support::timed(support::gpu)?;
+    let cuda = support::gpu()?;
     let scene = Scene::new(DISTINCT_FRAMES);
-    let started = Instant::now();
     let matcher = Matcher::new(&cuda, scene.pattern_energy())?;
+    let started = Instant::now();
     let Run { began, times, memory_calls } = match way {
         "usual" => usual::run(&scene, &matcher)?,
         _ => pooled::run(&scene, &matcher, cuda)?,
     };
-    let [context, set_up, first, median, tail] =
-        [context, began - started, times[0], percentile(&times, 50), percentile(&times, 99)]
+    let [set_up, first, median, tail] =
+        [began - started, times[0], percentile(&times, 50), percentile(&times, 99)]
             .map(milliseconds);
     let calls = memory_calls as f64 / FRAMES as f64;
-    println!(
-        "{way:8} {context:7.0} {set_up:7.1} {first:12.3} {median:7.3} {tail:16.3}  {calls} a frame"
-    );
+    println!("{way:8} {set_up:6.1} {first:12.3} {median:7.3} {tail:16.3}  {calls} a frame");
     Ok(())
 }
 

@@ -8,6 +8,7 @@ mod assemble;
 mod census;
 mod checked;
 mod close;
+mod crew;
 mod gauge;
 mod lane;
 mod lease;
@@ -25,6 +26,7 @@ use std::time::Duration;
 
 pub(crate) use census::{Counters, Entry, holders};
 pub(crate) use close::StoreOwner;
+pub(crate) use crew::{Crew, Helpers, Job};
 pub(crate) use gauge::{Gauge, Totals};
 pub(crate) use lease::Lease;
 pub(crate) use roster::{Enrolment, Roster};

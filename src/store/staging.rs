@@ -3,7 +3,7 @@
 
 use std::sync::Weak;
 
-use super::{Lease, Store, thread_key};
+use super::{Helpers, Lease, Store, thread_key};
 use crate::heap::Zone;
 use crate::request::{Access, Request};
 use crate::sync::{AtomicUsize, OnceLock, Ordering};
@@ -22,6 +22,7 @@ pub(crate) trait Lender: Send + Sync {
 pub(crate) struct Staging {
     lender: OnceLock<Weak<dyn Lender>>,
     lent: AtomicUsize,
+    pub helpers: Helpers,
 }
 
 /// A block of staging. The pool does not see its uses, so wait for them before it drops.
