@@ -102,9 +102,13 @@ fn sizes() -> Outcome {
         let (from, mut to): (Vec<u32>, _) = ((0..len as u32).collect(), vec![1; len]);
         let mut device = pool.device(&stream).zeros(len)?;
         let time = |copy: &mut dyn FnMut() -> Outcome| {
-            let runs = (64 * MIB / len).clamp(5, 101);
-            let run = || copy().and_then(|()| Ok(stream.synchronize()?));
-            median(runs, run).map(|((), time)| 1e3 * milliseconds(time))
+            let run = |_| {
+                // Long enough for the pool's threads to fall asleep, as they would in a program.
+                thread::sleep(Duration::from_millis(1));
+                Ok(timed(|| copy().and_then(|()| Ok(stream.synchronize()?)))?.1)
+            };
+            let times = (0..(64 * MIB / len).clamp(5, 41)).map(run).collect::<Outcome<Vec<_>>>();
+            times.map(|times| 1e3 * milliseconds(percentile(&times, 50)))
         };
         let up = time(&mut || Ok(device.copy_from_slice(&from, &stream)?))?;
         let down = time(&mut || Ok(device.copy_to_slice(&mut to, &stream)?))?;

@@ -13,7 +13,7 @@ use crate::store::{Crew, Helpers, Job, Staging};
 /// too, so staging makes no call block that did not.
 const WORTHWHILE: usize = 4 << 20;
 /// The least and the most that a slot holds.
-const PIECE: (usize, usize) = (256 << 10, 1 << 20);
+const PIECE: (usize, usize) = (256 << 10, 2 << 20);
 /// A helper is worth waking for this much.
 const SHARE: usize = 1 << 20;
 /// A download of this much would not stay in the CPU's caches.

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use crate::backend::{Rows, Shape};
 use crate::sync::unmodelled::{Mutex, OnceLock};
 
-/// This many keep the bus busy.
-const MAX_HELPERS: usize = 12;
+/// This many keep the bus busy, and more get in each other's way.
+const MAX_HELPERS: usize = 8;
 /// Within a copy the next message comes sooner than this, and to sleep and be woken would cost more.
 const STAY_AWAKE: Duration = Duration::from_micros(300);
 
