@@ -77,8 +77,6 @@ fn compute_sanitizer_sees_an_overrun_that_a_pool_hides() {
     let (pooled, passed) = (run("0"), run("1"));
     println!("{passed}");
     assert!(pooled.contains("ERROR SUMMARY: 0 errors"), "{pooled}");
-    assert!(
-        passed.contains("Invalid __global__ write") && passed.contains("of size 1000 bytes")
-            || passed.contains("of size 1,000 bytes")
-    );
+    assert!(passed.contains("Invalid __global__ write"));
+    assert!(passed.replace(',', "").contains("of size 1000 bytes"));
 }
