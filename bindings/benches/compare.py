@@ -44,6 +44,7 @@ def set_up(allocator: str) -> str:
     from transformers import GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401
 
     pynvml.nvmlInit()
+    gc.freeze()
     return str(torch.__version__)
 
 
@@ -125,7 +126,7 @@ def compare(workers: list[Worker], workload: str, rounds: int) -> None:
 
 
 def main() -> None:
-    names = ["gpt2-train", "llama-decode", "resnet50-train"]
+    names = ["gpt2-train", "gpt2-longest-first", "llama-decode", "resnet50-train"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5, help="timed passes for each allocator")
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)

@@ -9,6 +9,10 @@ import torch
 # A pass yields one tensor for each step: its loss, or its tokens.
 Pass = Callable[[], Iterator[Any]]
 
+# Those of traces/gpt2-train.csv.gz. Their order matters: PyTorch's default allocator needs new
+# segments for each batch that is longer than all before it.
+LENGTHS = [522, 904, 558, 169, 393, 651, 625, 542, 930, 977, 438, 616, 494, 725]
+
 
 def _training(model: Any, losses: Pass) -> Pass:
     optimiser = torch.optim.AdamW(model.parameters())
@@ -24,8 +28,8 @@ def _training(model: Any, losses: Pass) -> Pass:
     return one_pass
 
 
-def gpt2_train() -> Pass:
-    """GPT-2, 14 steps of AdamW in mixed precision, on batches of 8 with 128 to 1,024 tokens."""
+def gpt2_train(lengths: list[int]) -> Pass:
+    """GPT-2: a step of AdamW in mixed precision for each length, on a batch of 8."""
     from transformers import GPT2Config, GPT2LMHeadModel
 
     config = GPT2Config()
@@ -33,9 +37,8 @@ def gpt2_train() -> Pass:
         model = GPT2LMHeadModel(config)
 
     def losses() -> Iterator[Any]:
-        lengths = random.Random(0)
-        for _ in range(14):
-            text = torch.randint(config.vocab_size, (8, lengths.randint(128, 1024)), device="cuda")
+        for length in lengths:
+            text = torch.randint(config.vocab_size, (8, length), device="cuda")
             with torch.autocast("cuda", torch.bfloat16):
                 loss = model(text, labels=text).loss
             yield loss
@@ -81,8 +84,9 @@ def llama_decode() -> Pass:
     return one_pass
 
 
-WORKLOADS = {
-    "gpt2-train": gpt2_train,
+WORKLOADS: dict[str, Callable[[], Pass]] = {
+    "gpt2-train": lambda: gpt2_train(LENGTHS),
+    "gpt2-longest-first": lambda: gpt2_train([992, *LENGTHS[:-1]]),
     "llama-decode": llama_decode,
     "resnet50-train": resnet50_train,
 }

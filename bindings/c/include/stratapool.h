@@ -6,7 +6,7 @@
 #ifndef STRATAPOOL_H
 #define STRATAPOOL_H
 
-/* Generated from the Rust source by `UPDATE_HEADER=1 cargo test -p stratapool-c`. Do not edit. */
+/* Generated from the Rust source by `UPDATE_HEADER=1 bindings/check`. Do not edit. */
 
 #include <stddef.h>
 #include <stdint.h>

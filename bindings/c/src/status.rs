@@ -98,3 +98,18 @@ pub(crate) fn last_error() -> *const c_char {
     let ending = c"the text is gone, since the thread is ending";
     LAST_ERROR.try_with(|last| last.borrow().as_ptr()).unwrap_or(ending.as_ptr())
 }
+
+#[cfg(test)]
+mod tests {
+    use std::ffi::CStr;
+
+    use super::*;
+
+    #[test]
+    fn a_panic_becomes_a_status_and_a_text() {
+        assert!(boundary(|| panic!("lost\0block {}", std::hint::black_box(7))) == Status::Internal);
+        assert!(boundary(|| Ok(())) == Status::Ok);
+        // SAFETY: the text lasts until this thread's next failure.
+        assert_eq!(unsafe { CStr::from_ptr(last_error()) }, c"internal error: lost block 7");
+    }
+}

@@ -16,6 +16,6 @@ fn the_header_is_current() {
     }
     assert!(
         std::fs::read(&header).unwrap() == generated,
-        "the header is out of date: run `UPDATE_HEADER=1 cargo test -p stratapool-c`"
+        "the header is out of date: run `UPDATE_HEADER=1 bindings/check`"
     );
 }
