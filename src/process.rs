@@ -109,7 +109,11 @@ thread_local!(static THREAD_ID: Cell<u64> = Cell::new(0));
 /// A number above zero that no other thread ever has. It is valid in thread-local destructors too.
 #[inline]
 pub(crate) fn thread_id() -> u64 {
+    #[cfg(not(loom))]
     static NEXT: AtomicU64 = AtomicU64::new(1);
+    // Each run of a model must number its threads as the last did.
+    #[cfg(loom)]
+    loom::lazy_static!(static ref NEXT: AtomicU64 = AtomicU64::new(1););
     THREAD_ID.with(|id| {
         if id.get() == 0 {
             id.set(NEXT.fetch_add(1, Ordering::Relaxed));
@@ -123,7 +127,7 @@ pub(crate) struct Heartbeat(Weak<()>);
 
 impl Heartbeat {
     pub(crate) fn of_this_thread() -> Self {
-        std::thread_local!(static ALIVE: Arc<()> = Arc::new(()));
+        thread_local!(static ALIVE: Arc<()> = Arc::new(()));
         Self(ALIVE.try_with(Arc::downgrade).unwrap_or_default())
     }
 
