@@ -209,5 +209,6 @@ fn order_after<'a>(
         }
     }
     foreign.iter().try_for_each(|fence| fence.hold_back(home.stream.raw))?;
-    Ok(Ok((if borrowed { home.now() } else { stamp }, fences)))
+    // Stamped as a free is, since this may be the last chance to fence a borrowed stream.
+    Ok(Ok((if borrowed { home.stamp_free() } else { stamp }, fences)))
 }

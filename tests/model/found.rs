@@ -1,0 +1,31 @@
+//! Shrunk programs that once broke a promise.
+
+use stratapool::HeapMode;
+
+use crate::interpreter::ops::{Memory, Op, PAGE, Setup};
+use crate::interpreter::run;
+
+// The slots, as a run begins.
+const CREATED: usize = 0;
+const BORROWED: usize = 3;
+
+/// Runs the operations on one thread, in both heap modes.
+fn replay(pages: usize, ops: &[Op]) {
+    let steps: Vec<_> = ops.iter().map(|&op| (0, op)).collect();
+    for mode in [HeapMode::Pages, HeapMode::Segments] {
+        run(Setup { mode, pages, machine_is_small: false, waits: false }, &steps);
+    }
+}
+
+fn allocate(stream: usize, len: usize) -> Op {
+    Op::Allocate { memory: Memory::Device, stream, len, align: 256 }
+}
+
+#[test]
+fn busy_memory_that_a_borrowed_stream_takes_over_can_go_back_with_no_free_there() {
+    let fill = [allocate(CREATED, 2 * PAGE), Op::Free { block: 0 }];
+    let reserve = [Op::Reserve { memory: Memory::Device, stream: BORROWED, len: 256 }];
+    let free_elsewhere = [allocate(BORROWED, 256), Op::FreeOn { block: 0, stream: CREATED }];
+    replay(2, &[&fill[..], &reserve].concat());
+    replay(2, &[fill, free_elsewhere].concat());
+}

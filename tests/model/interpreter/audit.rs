@@ -1,0 +1,164 @@
+//! The promises, checked against the shadow map. It judges what is legal and predicts no placement.
+
+use std::collections::BTreeSet;
+
+use stratapool::prelude::*;
+use stratapool::{OutOfMemory, Usage};
+
+use super::ops::{Memory, PAGE};
+use super::streams::Stream;
+use super::witness::Tenant;
+use super::world::World;
+
+/// A capture's lane takes memory for small blocks in spans of up to this, and its graph holds them.
+const SPAN: u64 = 1 << 20;
+
+impl World {
+    /// Makes a request of the right pool. `None` if it was rightly refused, or not made.
+    pub fn ask<T>(
+        &self,
+        memory: Memory,
+        stream: &Stream,
+        len: usize,
+        align: usize,
+        request: impl FnOnce(&Pool<Sim>) -> Result<T, Error>,
+    ) -> Option<T> {
+        let (device, residency) = place(memory, stream);
+        // A request that needs a busy segment back would sleep for a second.
+        if self.setup.mode == HeapMode::Segments
+            && memory != Memory::Pageable
+            && self.is_stuck()
+            && self.usage(device, residency).reserved_bytes + len + align
+                > self.room(device, residency)
+        {
+            return None;
+        }
+        match request(&self.pools[device]) {
+            Ok(answer) => return Some(answer),
+            Err(Error::OutOfMemory(refusal)) => {
+                self.judge_refusal(device, residency, len, &refusal)
+            }
+            Err(error) => panic!("a valid request failed: {error}"),
+        }
+        None
+    }
+
+    /// Enters a new allocation in the shadow map.
+    pub fn admit(&mut self, memory: Memory, stream: &Stream, address: u64, len: usize) -> Tenant {
+        let (device, residency) = place(memory, stream);
+        let capture = self.capture_of(stream).filter(|_| memory == Memory::Device);
+        let tenant =
+            Tenant { number: self.next_number(), address, len, device, residency, capture };
+        if let Some(other) = self.live.iter().find(|other| other.overlaps(&tenant)) {
+            panic!("{tenant:x?} overlaps {other:x?}");
+        }
+        self.live.push(tenant);
+        self.shared.extend(capture.map(|_| tenant));
+        tenant
+    }
+
+    pub fn evict(&mut self, tenant: Tenant) {
+        self.live.retain(|other| other.number != tenant.number);
+        let end = tenant.end().max(tenant.address + 1);
+        if tenant.residency != Residency::Pageable {
+            assert_eq!(self.pools[tenant.device].locate(end - 1), None, "{tenant:x?} is freed");
+        }
+    }
+
+    /// P4 and P6, and the first half of P7.
+    pub fn audit(&mut self) {
+        assert_eq!(self.witness.breaches(), [""; 0]);
+        assert_eq!(self.sim.misuses(), [""; 0]);
+        let mut pinned = 0;
+        for device in 0..self.pools.len() {
+            let (stats, own) = (self.pools[device].stats(), Residency::Device { ordinal: device });
+            self.audit_usage(device, own, stats.device);
+            self.audit_usage(device, Residency::Pinned, stats.pinned);
+            self.audit_usage(device, Residency::Pageable, stats.pageable);
+            assert_eq!(stats.device.reserved_bytes, self.sim.held_bytes(own));
+            pinned += stats.pinned.reserved_bytes;
+        }
+        assert_eq!(pinned, self.sim.held_bytes(Residency::Pinned));
+        self.live
+            .iter()
+            .filter(|tenant| tenant.len > 0)
+            .for_each(|tenant| self.audit_place(tenant));
+    }
+
+    fn audit_usage(&mut self, device: usize, residency: Residency, usage: Usage) {
+        let Usage { live_bytes, padding_bytes, pending_bytes, cached_bytes, .. } = usage;
+        let is_here = |tenant: &Tenant| (tenant.device, tenant.residency) == (device, residency);
+        let live: usize = self.live.iter().filter(|t| is_here(t)).map(|t| t.len).sum();
+        assert_eq!(live_bytes, live, "{residency}: {usage:?}");
+        let sum = live_bytes + padding_bytes + pending_bytes + cached_bytes;
+        assert_eq!(sum, usage.reserved_bytes, "{residency}: {usage:?}");
+        assert!(usage.reserved_bytes <= usage.peak_reserved_bytes, "{residency}: {usage:?}");
+        if residency != Residency::Pageable {
+            assert!(usage.peak_reserved_bytes <= self.setup.pages * PAGE, "{residency}: {usage:?}");
+        }
+        if pending_bytes == 0 {
+            let is_live = |tenant: &Tenant| self.live.iter().any(|t| t.number == tenant.number);
+            self.shared.retain(|tenant| !is_here(tenant) || is_live(tenant));
+        }
+    }
+
+    fn audit_place(&self, tenant: &Tenant) {
+        let found = self.pools[tenant.device].locate(tenant.end() - 1);
+        let found = found.unwrap_or_else(|| panic!("{tenant:x?} cannot be located"));
+        assert_eq!(found.residency, tenant.residency);
+        assert!(found.address <= tenant.address, "{tenant:x?} is not within {found:x?}");
+        let is_chunk = found.residency == Residency::Pageable && found.requested_bytes == 0;
+        if !is_chunk {
+            assert_eq!((found.address, found.requested_bytes), (tenant.address, tenant.len));
+        }
+    }
+
+    /// The second half of P7. In a capture, what cannot be fenced is out of reach as well.
+    fn judge_refusal(
+        &self,
+        device: usize,
+        residency: Residency,
+        len: usize,
+        refusal: &OutOfMemory,
+    ) {
+        assert_eq!(
+            (refusal.residency, refusal.requested_bytes.next_multiple_of(256)),
+            (residency, len.next_multiple_of(256))
+        );
+        assert_ne!(residency, Residency::Pageable, "{refusal}");
+        if self.setup.mode != HeapMode::Pages || self.capture.is_some() {
+            return;
+        }
+        let pending = self.shared.iter().filter(|_| refusal.usage.pending_bytes > 0);
+        let tenants = self.live.iter().chain(pending);
+        let here = tenants.filter(|t| (t.device, t.residency) == (device, residency) && t.len > 0);
+        let touched = here.flat_map(|tenant| {
+            let end = tenant.end().max(tenant.capture.map_or(0, |_| tenant.address + SPAN));
+            tenant.address / PAGE as u64..end.div_ceil(PAGE as u64)
+        });
+        let touched = touched.collect::<BTreeSet<_>>().len();
+        let fits = touched + len.div_ceil(PAGE) <= self.room(device, residency) / PAGE;
+        assert!(!fits, "it fits beside {touched} pages, and yet: {refusal}");
+    }
+
+    fn usage(&self, device: usize, residency: Residency) -> Usage {
+        let stats = self.pools[device].stats();
+        if residency == Residency::Pinned { stats.pinned } else { stats.device }
+    }
+
+    /// The most that a pool can reserve. The other may have pinned some of a small machine.
+    fn room(&self, device: usize, residency: Residency) -> usize {
+        let is_shared = self.setup.machine_is_small && residency == Residency::Pinned;
+        let taken = if is_shared { self.usage(1 - device, residency).reserved_bytes } else { 0 };
+        self.setup.pages * PAGE - taken
+    }
+}
+
+/// Which pool serves a request, and with what.
+fn place(memory: Memory, stream: &Stream) -> (usize, Residency) {
+    match memory {
+        Memory::Device => (stream.device, Residency::Device { ordinal: stream.device }),
+        Memory::Pinned => (0, Residency::Pinned),
+        Memory::Pageable => (0, Residency::Pageable),
+    }
+}
