@@ -1,30 +1,12 @@
-//! The range allocator against a map of every grain, which judges a placement without predicting it.
+//! The range allocator against its oracle, and its bins.
+
+mod oracle;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-
-const GRAINS: usize = 600;
-/// Where the second region starts.
-const BORDER: usize = 250;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Grain {
-    Absent,
-    Free(u64),
-    Used,
-}
-
-#[derive(Clone, Debug)]
-enum Op {
-    Insert { at: usize, grains: usize, stamp: u64 },
-    Allocate { grains: usize, align: usize },
-    Free { pick: usize, stamp: u64 },
-    Remove { pick: usize },
-    Drain { up_to: u64 },
-    DrainEdges,
-}
+use oracle::{GRAINS, Op, run};
 
 fn op() -> impl Strategy<Value = Op> {
     prop_oneof![
@@ -37,103 +19,6 @@ fn op() -> impl Strategy<Value = Op> {
         1 => (0..9_u64).prop_map(|up_to| Op::Drain { up_to }),
         1 => Just(Op::DrainEdges),
     ]
-}
-
-fn grains_of(extent: Extent) -> std::ops::Range<usize> {
-    extent.start / GRAIN..extent.end() / GRAIN
-}
-
-/// The maximal free runs of the map, each with its highest stamp.
-fn free_runs(map: &[Grain]) -> Vec<(Extent, u64)> {
-    let mut runs: Vec<(Extent, u64)> = Vec::new();
-    for (at, &grain) in map.iter().enumerate() {
-        let Grain::Free(stamp) = grain else { continue };
-        let extent = Extent { start: at * GRAIN, len: GRAIN, region: u32::from(at >= BORDER) };
-        match runs.last_mut() {
-            Some((run, highest)) if run.continues_into(extent) => {
-                run.len += GRAIN;
-                *highest = stamp.max(*highest);
-            }
-            _ => runs.push((extent, stamp)),
-        }
-    }
-    runs
-}
-
-fn sorted(mut ranges: Vec<(Extent, u64)>) -> Vec<(Extent, u64)> {
-    ranges.sort();
-    ranges
-}
-
-fn run(ops: Vec<Op>) {
-    let mut ranges = Ranges::<usize>::default();
-    let mut map = [Grain::Absent; GRAINS + 1];
-    let mut held: Vec<RangeId> = Vec::new();
-    for op in ops {
-        let runs = free_runs(&map);
-        // A run's stamp stays with all its parts when it is split.
-        runs.iter().for_each(|&(run, stamp)| map[grains_of(run)].fill(Grain::Free(stamp)));
-        assert_eq!(sorted(ranges.free_ranges(0).collect()), runs);
-        assert_eq!(ranges.free_bytes(), runs.iter().map(|(run, _)| run.len).sum::<usize>());
-        assert_eq!(ranges.used().count(), held.len());
-        assert!(ranges.used().all(|(extent, &len)| extent.len == len));
-
-        let (drained, expected): (_, Vec<_>) = match op {
-            Op::Insert { at, grains, stamp } => {
-                let end = (at + grains).min(if at < BORDER { BORDER } else { GRAINS });
-                let len = map[at..end].iter().take_while(|&&g| g == Grain::Absent).count();
-                if len > 0 {
-                    let region = u32::from(at >= BORDER);
-                    ranges.insert(Extent { start: at * GRAIN, len: len * GRAIN, region }, stamp);
-                    map[at..at + len].fill(Grain::Free(stamp));
-                }
-                continue;
-            }
-            Op::Allocate { grains, align } => {
-                let len = grains * GRAIN;
-                let Some(placed) = ranges.allocate(len, align, len) else {
-                    let roomy = (len + align.saturating_sub(GRAIN)) * 33 / 32;
-                    assert!(runs.iter().all(|(run, _)| run.len < roomy), "a clear fit was missed");
-                    continue;
-                };
-                let extent = ranges.extent(&placed.id);
-                assert_eq!(
-                    (extent.start, extent.len, placed.start % align),
-                    (placed.start, len, 0)
-                );
-                assert!(map[grains_of(extent)].iter().all(|&g| g == Grain::Free(placed.stamp)));
-                assert_eq!(extent.start < BORDER * GRAIN, extent.end() <= BORDER * GRAIN);
-                map[grains_of(extent)].fill(Grain::Used);
-                held.push(placed.id);
-                continue;
-            }
-            Op::Free { .. } | Op::Remove { .. } if held.is_empty() => continue,
-            Op::Free { pick, stamp } => {
-                let id = held.swap_remove(pick % held.len());
-                map[grains_of(ranges.extent(&id))].fill(Grain::Free(stamp));
-                ranges.free(id, stamp);
-                continue;
-            }
-            Op::Remove { pick } => {
-                let id = held.swap_remove(pick % held.len());
-                map[grains_of(ranges.remove(id))].fill(Grain::Absent);
-                continue;
-            }
-            Op::Drain { up_to } => (
-                ranges.drain(0, |stamp| stamp <= up_to),
-                runs.into_iter().filter(|&(_, stamp)| stamp <= up_to).collect(),
-            ),
-            Op::DrainEdges => {
-                let at_edge = |&(run, _): &(Extent, u64)| {
-                    let grains = grains_of(run);
-                    [map[grains.start - 1], map[grains.end]].contains(&Grain::Absent)
-                };
-                (ranges.drain_edges(|_| true), runs.into_iter().filter(at_edge).collect())
-            }
-        };
-        assert_eq!(sorted(drained), expected);
-        expected.iter().for_each(|&(run, _)| map[grains_of(run)].fill(Grain::Absent));
-    }
 }
 
 proptest! {
