@@ -2,9 +2,10 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::ops::{Bound, Deref, Range, RangeBounds};
+use std::ops::{Deref, RangeBounds};
 use std::sync::Arc;
 
+use super::view::within;
 use super::{DeviceArray, OnStream};
 use crate::allocator::{Allocator, Held, Origin};
 use crate::backend::Backend;
@@ -191,20 +192,6 @@ impl<'a, T, B: Backend> PitchedView<'a, T, B> {
     pub fn record_stream(&self, stream: &Arc<B::Stream>) -> Result<()> {
         self.bytes.record_stream(stream)
     }
-}
-
-fn within(range: impl RangeBounds<usize>, len: usize) -> Option<Range<usize>> {
-    let start = match range.start_bound() {
-        Bound::Included(&start) => start,
-        Bound::Excluded(start) => start.checked_add(1)?,
-        Bound::Unbounded => 0,
-    };
-    let end = match range.end_bound() {
-        Bound::Included(end) => end.checked_add(1)?,
-        Bound::Excluded(&end) => end,
-        Bound::Unbounded => len,
-    };
-    (start <= end && end <= len).then_some(start..end)
 }
 
 impl<'a, T, B> Deref for PitchedArray<'a, T, B> {

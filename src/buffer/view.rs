@@ -4,7 +4,7 @@ use std::any::Any;
 use std::fmt;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
-use std::ops::{Bound, RangeBounds};
+use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
 
 use once_cell::race::OnceBox;
@@ -131,17 +131,7 @@ impl<'a, T, B: Backend> DeviceView<'a, T, B> {
 
     /// A view of some of the values, unless the range is out of bounds.
     pub fn try_slice(&self, range: impl RangeBounds<usize>) -> Option<DeviceView<'_, T, B>> {
-        let start = match range.start_bound() {
-            Bound::Included(&start) => start,
-            Bound::Excluded(start) => start.checked_add(1)?,
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(end) => end.checked_add(1)?,
-            Bound::Excluded(&end) => end,
-            Bound::Unbounded => self.len,
-        };
-        (start <= end && end <= self.len).then(|| self.part(start * size_of::<T>(), end - start))
+        within(range, self.len).map(|range| self.part(range.start * size_of::<T>(), range.len()))
     }
 
     /// Views of the values before `mid`, and of the rest.
@@ -194,6 +184,21 @@ impl<'a, T, B: Backend> DeviceView<'a, T, B> {
     pub fn record_stream(&self, stream: &Arc<B::Stream>) -> Result<()> {
         record_stream(&self.span.block, stream)
     }
+}
+
+/// The range, if it lies within `0..len`.
+pub(super) fn within(range: impl RangeBounds<usize>, len: usize) -> Option<Range<usize>> {
+    let start = match range.start_bound() {
+        Bound::Included(&start) => start,
+        Bound::Excluded(start) => start.checked_add(1)?,
+        Bound::Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Bound::Included(end) => end.checked_add(1)?,
+        Bound::Excluded(&end) => end,
+        Bound::Unbounded => len,
+    };
+    (start <= end && end <= len).then_some(start..end)
 }
 
 impl<T, B> fmt::Debug for DeviceView<'_, T, B> {
