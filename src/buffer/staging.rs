@@ -9,7 +9,7 @@ use crate::backend::{Driver, Fence, RawStream, Rows, Shape};
 use crate::error::Result;
 use crate::store::{Crew, Helpers, Job, Staging};
 
-/// Below this the driver's own copy is as fast. From about 3 MiB on the driver's waits for the stream
+/// Below this the driver's own copy is about as fast. From about 3 MiB on the driver's waits for the stream
 /// too, so staging makes no call block that did not.
 const WORTHWHILE: usize = 4 << 20;
 /// The least and the most that a slot holds.

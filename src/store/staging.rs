@@ -49,7 +49,7 @@ impl Staging {
             let add = |lent: usize| (lent + size <= budget).then_some(lent + size);
             self.lent.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).ok()?;
             let _share = Share(&self.lent, size);
-            let request = Request::new(size, Access::Transfer).align(4096).tag("staging");
+            let request = Request::new(size, Access::Transfer).tag("staging");
             Some(Loan { block: store.lease_to_spare(&request)?, _share })
         })
     }

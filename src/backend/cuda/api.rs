@@ -108,7 +108,7 @@ entry_points! {
     cuCtxSetCurrent(context: Handle);
     cuCtxEnablePeerAccess(peer: Handle, flags: c_uint);
     cuThreadExchangeStreamCaptureMode(mode: &mut c_uint);
-    cuPointerGetAttribute(value: &mut c_uint, attribute: c_uint, address: Handle);
+    cuPointerGetAttributes(count: c_uint, which: &c_uint, values: &*mut c_uint, address: Handle);
 
     cuMemGetAllocationGranularity(bytes: &mut usize, properties: &PageProperties, option: c_uint);
     cuMemAddressReserve(start: &mut Handle, len: usize, align: usize, hint: Handle, flags: u64);

@@ -23,7 +23,7 @@ use super::{
     AnyStream, Backend, Call, CallLog, Capture, Driver, Fence, RawStream, Rows, Shape, Source,
     Stopwatch, StreamKey, StreamKind, sealed,
 };
-use crate::error::{Error, Result, code};
+use crate::error::{Error, Result};
 use crate::process::thread_id;
 use crate::sync::Ordering;
 use crate::sync::unmodelled::{AtomicBool, Mutex};
@@ -310,12 +310,13 @@ impl Driver for Device {
 
     fn is_pinned(&self, address: usize) -> bool {
         const MEMORY_TYPE: u32 = 2;
-        // SAFETY: this attribute is a 32-bit integer. The call fails for memory unknown to the driver.
-        let known =
-            |_entered| unsafe { self.api.cuPointerGetAttribute(&mut 0, MEMORY_TYPE, address) };
-        !matches!(
-            self.enter().and_then(known),
-            Err(Error::Driver { code: code::INVALID_VALUE, .. })
-        )
+        let mut kind = 0;
+        // SAFETY: there is one attribute, a 32-bit integer. Unlike the call for a single attribute,
+        // this gives 0 for memory unknown to the driver, and not an error for tools to report.
+        let ask = |_entered| unsafe {
+            self.api.cuPointerGetAttributes(1, &MEMORY_TYPE, &(&raw mut kind), address)
+        };
+        // To take it for pinned is the safe guess: that only adds a wait.
+        self.enter().and_then(ask).is_err() || kind != 0
     }
 }
