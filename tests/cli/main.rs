@@ -1,7 +1,10 @@
 //! The `stratapool` binary, run as a user runs it.
 
 mod forms;
+mod info;
+mod outputs;
 mod replay;
+mod report;
 
 use std::io::Write;
 use std::path::Path;

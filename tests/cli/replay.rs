@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::{Run, replay_bytes, replay_file, stratapool, trace};
 
 const MIB: u64 = 1 << 20;
-const PEAKS: [(&str, u64); 3] = [
+pub const PEAKS: [(&str, u64); 3] = [
     ("gpt2-train", 13_053_261_360),
     ("llama-decode", 3_871_950_073),
     ("resnet50-train", 3_265_422_556),
@@ -148,6 +148,21 @@ fn a_large_limit_makes_a_large_simulated_gpu() {
     let text = rows([("allocate", 1, 130 << 10, 0, "device")]);
     replay_bytes(&text, &[]).exits(1).says("the machine has no more");
     replay_bytes(&text, &["--limit", "140GiB"]).exits(0);
+}
+
+#[test]
+fn only_pages_can_join_what_separate_frees_left() {
+    let text = rows([
+        ("allocate", 1, 256, 0, "device"),
+        ("allocate", 2, 256, 0, "device"),
+        ("free", 1, 256, 0, "device"),
+        ("allocate", 3, 8, 0, "device"),
+        ("free", 2, 256, 0, "device"),
+        ("allocate", 4, 480, 0, "device"),
+    ]);
+    replay_bytes(&text, &["--limit=512MiB", "--heap-mode=pages"]).exits(0);
+    replay_bytes(&text, &["--limit=512MiB", "--heap-mode=segments"]).exits(1).says("line 7");
+    replay_bytes(&text, &["--heap-mode=slabs"]).exits(2).says("auto, pages, segments");
 }
 
 #[test]

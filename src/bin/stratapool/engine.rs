@@ -16,7 +16,7 @@ pub struct Level {
 }
 
 impl Level {
-    fn raise(&mut self, bytes: usize) {
+    pub fn raise(&mut self, bytes: usize) {
         self.now += bytes;
         self.peak = self.peak.max(self.now);
     }
@@ -33,6 +33,15 @@ pub struct Figures {
     pub live: Level,
     /// Indexed by `Residency`.
     pub live_in: [Level; Residency::ALL.len()],
+}
+
+impl Figures {
+    /// What to tell the user, if the pool refused any request.
+    pub fn complaint(&self) -> Option<String> {
+        let (failed, all) = (self.failed_allocations, self.allocations);
+        let (line, error) = self.first_failure.as_ref()?;
+        Some(format!("{failed} of {all} allocations failed; line {line}: {error}"))
+    }
 }
 
 pub struct Engine<M: Machine> {
@@ -64,6 +73,15 @@ impl<M: Machine> Engine<M> {
 
     pub fn figures(&self) -> &Figures {
         &self.figures
+    }
+
+    pub fn pool(&self) -> &Pool<M> {
+        &self.pool
+    }
+
+    /// The live block in a slot, unless its request failed.
+    pub fn block(&self, slot: usize) -> Option<&Block<'static>> {
+        self.blocks.get(slot)?.as_ref()
     }
 
     /// What the pool holds, indexed by `Residency`.
@@ -133,9 +151,9 @@ fn stream_for<'s, M: Machine>(
     })
 }
 
-fn grown_to<T>(table: &mut Vec<Option<T>>, index: usize) -> &mut Option<T> {
+pub fn grown_to<T: Default>(table: &mut Vec<T>, index: usize) -> &mut T {
     if table.len() <= index {
-        table.resize_with(index + 1, || None);
+        table.resize_with(index + 1, T::default);
     }
     &mut table[index]
 }

@@ -5,8 +5,12 @@
 
 mod console;
 mod engine;
+mod info;
 mod machine;
+mod options;
+mod output;
 mod replay;
+mod report;
 mod trace;
 
 use std::io;
@@ -28,6 +32,12 @@ enum Command {
     /// Replay an allocation log through a pool, and print the memory that it took
     #[command(after_help = "Exits with 0, or 1 if an allocation failed, or 2 for bad input.")]
     Replay(replay::Args),
+    /// Show who held the memory in an allocation log, at its peak and at its end
+    #[command(after_help = "Needs no GPU. Exits with 0, or 1 if an allocation failed in the \
+                            replay, or 2 for bad input.")]
+    Report(report::Args),
+    /// Show the driver, the GPUs, and which heap mode each gets and why
+    Info(info::Args),
 }
 
 /// Why a command has no result.
@@ -35,6 +45,8 @@ enum Command {
 enum Failure {
     #[error("cannot open {}: {error}", path.display())]
     Open { path: PathBuf, error: io::Error },
+    #[error("cannot write {}: {error}", path.display())]
+    Write { path: PathBuf, error: io::Error },
     #[error(transparent)]
     Trace(#[from] trace::Error),
     #[error("--backend cuda needs a GPU (--backend sim does not): {0}")]
@@ -51,14 +63,22 @@ impl Failure {
 }
 
 fn main() -> ExitCode {
-    // Left over from making a recording, the first would empty the very file that is to be read, and
-    // the others would change the figures.
-    for name in ["STRATAPOOL_TRACE", "STRATAPOOL_CHECKED", "STRATAPOOL_PASS_THROUGH"] {
+    let command = Cli::parse().command;
+    let variables = info::variables();
+    // Left over from making a recording, the first would empty that file, and the others would
+    // change a replay's figures.
+    let ignored: &[&str] = match command {
+        Command::Info(_) => &["STRATAPOOL_TRACE"],
+        _ => &["STRATAPOOL_TRACE", "STRATAPOOL_CHECKED", "STRATAPOOL_PASS_THROUGH"],
+    };
+    for name in ignored {
         // SAFETY: no other thread has been started.
         unsafe { std::env::remove_var(name) };
     }
-    let result = match Cli::parse().command {
+    let result = match command {
         Command::Replay(args) => replay::run(&args),
+        Command::Report(args) => report::run(&args),
+        Command::Info(args) => info::run(&args, variables),
     };
     result.unwrap_or_else(|failure| {
         console::complain("error", failure);

@@ -18,15 +18,15 @@ pub struct Outcome {
     why_no_gpu: Option<stratapool::Error>,
     events: u64,
     streams: usize,
-    pub allocations: u64,
-    pub failed_allocations: u64,
+    allocations: u64,
+    failed_allocations: u64,
     #[serde(flatten)]
     total: Peaks,
     #[serde(skip_serializing_if = "Option::is_none")]
     peak_driver_bytes: Option<usize>,
     final_live_bytes: usize,
     residencies: BTreeMap<&'static str, Peaks>,
-    pub first_failure: Option<String>,
+    first_failure: Option<String>,
     recorded_failures: u64,
     unknown_frees: u64,
     duplicate_pointers: u64,

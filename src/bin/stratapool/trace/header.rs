@@ -42,6 +42,9 @@ pub(super) struct Header {
     columns: Vec<Option<Column>>,
     /// The inverse of `columns`, indexed by `Column`.
     places: [Option<usize>; Column::ALL.len()],
+    /// These only label events, so nothing in them can make a trace unreadable.
+    pub time: Option<usize>,
+    pub thread: Option<usize>,
 }
 
 impl Header {
@@ -82,7 +85,8 @@ impl Header {
     fn of(row: &Row) -> Self {
         let columns: Vec<_> = row.cells().map(Column::named).collect();
         let places = Column::ALL.map(|column| columns.iter().position(|&c| c == Some(column)));
-        Self { columns, places }
+        let find = |name: &[u8]| row.cells().position(|cell| cell.eq_ignore_ascii_case(name));
+        Self { columns, places, time: find(b"Time"), thread: find(b"Thread") }
     }
 
     fn check(&self) -> Result<(), Cause> {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::error::{Cause, Error};
 use super::record::{Action, Record};
-use super::{Allocation, Event, MAX_STREAMS, Residency, Summary};
+use super::{Allocation, Entry, Event, MAX_STREAMS, Residency, Summary};
 
 #[derive(Default)]
 pub(super) struct Ledger {
@@ -26,20 +26,21 @@ impl Ledger {
         &mut self,
         record: &Record<'_>,
         line: u64,
-        visit: &mut impl FnMut(Event<'_>) -> Result<(), E>,
+        visit: &mut impl FnMut(Entry<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
         self.summary.events += 1;
         let stream = (self.stream(record.stream)).map_err(|cause| Error::at(line, cause))?;
         match record.action {
             Action::Allocate if record.pointer != 0 || record.size == 0 => {
-                self.allocate(record, stream, line, visit)
+                self.allocate(record, stream, line, &mut |event| visit(Entry::Event(event)))
             }
             Action::Allocate | Action::Failure => {
                 self.summary.recorded_failures.add(line);
-                Ok(())
+                let residency = record.residency.unwrap_or(Residency::Device);
+                visit(Entry::Failure { size: record.size, residency, tag: &record.tag })
             }
             Action::Free => match self.free(record, line) {
-                Some(allocation) => visit(Event::Free { allocation, stream }),
+                Some(allocation) => visit(Entry::Event(Event::Free { allocation, stream })),
                 None => Ok(()),
             },
         }

@@ -33,7 +33,7 @@ use ledger::Ledger;
 use lines::Lines;
 use record::Record;
 use row::Row;
-pub use summary::Summary;
+pub use summary::{Summary, Tally};
 
 /// The longest row, without its line end. It bounds the reader's buffers.
 pub const MAX_LINE_BYTES: usize = 64 << 10;
@@ -93,12 +93,43 @@ pub enum Event<'a> {
     },
 }
 
+/// An event, or a request that failed in the traced program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Entry<'a> {
+    Event(Event<'a>),
+    Failure { size: u64, residency: Residency, tag: &'a str },
+}
+
+/// The row that an entry comes from. One row can give two entries, or none.
+#[derive(Clone, Copy, Debug)]
+pub struct Origin<'a> {
+    /// The rows are numbered from 1, leaving out blank ones, titles and headers.
+    pub number: u64,
+    pub line: u64,
+    pub pointer: u64,
+    pub stream: u64,
+    /// The cells as written, if the trace has these columns.
+    pub time: Option<&'a [u8]>,
+    pub thread: Option<&'a [u8]>,
+}
+
 /// Passes each event of a trace to `visit`, in order, in memory proportional to the live blocks.
 ///
 /// Stops at the first error, whether the trace's or `visit`'s.
 pub fn read<E: From<Error>>(
     input: impl Read,
     mut visit: impl FnMut(Event<'_>) -> Result<(), E>,
+) -> Result<Summary, E> {
+    read_entries(input, |entry, _| match entry {
+        Entry::Event(event) => visit(event),
+        Entry::Failure { .. } => Ok(()),
+    })
+}
+
+/// As [`read`], with all that the trace says about each event.
+pub fn read_entries<E: From<Error>>(
+    input: impl Read,
+    mut visit: impl FnMut(Entry<'_>, &Origin<'_>) -> Result<(), E>,
 ) -> Result<Summary, E> {
     let mut lines = Lines::open(input)?;
     let (header, mut row) = Header::find(&mut lines)?;
@@ -135,7 +166,16 @@ pub fn read<E: From<Error>>(
             }
         }
         let record = record.map_err(|cause| Error::at(line, cause))?;
-        ledger.enter(&record, line, &mut visit)?;
+        let cell = |place: Option<usize>| Some(row.get(place?).unwrap_or_default().trim_ascii());
+        let origin = Origin {
+            number: ledger.summary.events + 1,
+            line,
+            pointer: record.pointer,
+            stream: record.stream,
+            time: cell(header.time),
+            thread: cell(header.thread),
+        };
+        ledger.enter(&record, line, &mut |entry| visit(entry, &origin))?;
     }
     if lines.gzip_was_cut() {
         ledger.summary.cut_at.get_or_insert(lines.number() + 1);

@@ -8,7 +8,7 @@ pub struct Tally {
 }
 
 impl Tally {
-    pub(super) fn add(&mut self, line: u64) {
+    pub fn add(&mut self, line: u64) {
         if self.count == 0 {
             self.first_line = line;
         }
