@@ -92,7 +92,7 @@ const PALETTE = [
 ];
 // Later groups get paler colours, so that none is taken for one of the largest.
 function colourFor(rank) {
-  const channel = (turn) => 178 + 42 * Math.cos(rank * 2.4 + (turn * 2 * Math.PI) / 3);
+  const channel = (turn) => 172 + 32 * Math.cos(rank * 2.4 + (turn * 2 * Math.PI) / 3);
   return (
     PALETTE[rank] ?? `#${[0, 1, 2].map((turn) => Math.round(channel(turn)).toString(16)).join("")}`
   );
@@ -116,7 +116,7 @@ const GROUPS = {
   size: (block) => `${block.size} B`,
   lifetime: ({ born, freed }) => {
     if (!freed) return "never freed";
-    return LIFETIMES[String(freed.event - born.event).length - 1] ?? "1,000 events or more";
+    return LIFETIMES[String(freed.event - born.event).length - 1] ?? "1,000+ events";
   },
 };
 
