@@ -13,7 +13,7 @@ const BORROWED: usize = 3;
 fn replay(pages: usize, ops: &[Op]) {
     let steps: Vec<_> = ops.iter().map(|&op| (0, op)).collect();
     for mode in [HeapMode::Pages, HeapMode::Segments] {
-        run(Setup { mode, pages, machine_is_small: false, waits: false }, &steps);
+        run(Setup { mode, pages, machine_is_small: false, waits: false, checked: false }, &steps);
     }
 }
 

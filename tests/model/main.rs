@@ -15,7 +15,7 @@ use stratapool::HeapMode;
 
 fn config() -> Config {
     contextualize_config(Config {
-        cases: 128,
+        cases: 500,
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
         max_shrink_iters: 3000,

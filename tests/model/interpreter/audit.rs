@@ -28,7 +28,7 @@ impl World {
         if self.setup.mode == HeapMode::Segments
             && memory != Memory::Pageable
             && self.is_stuck()
-            && self.usage(device, residency).reserved_bytes + len + align
+            && self.usage(device, residency).reserved_bytes + len + 2 * align.max(256)
                 > self.room(device, residency)
         {
             return None;
@@ -113,7 +113,7 @@ impl World {
         }
     }
 
-    /// The second half of P7. In a capture, what cannot be fenced is out of reach as well.
+    /// The second half of P7. Guards take room too, and in a capture what cannot be fenced is out of reach.
     fn judge_refusal(
         &self,
         device: usize,
@@ -126,7 +126,7 @@ impl World {
             (residency, len.next_multiple_of(256))
         );
         assert_ne!(residency, Residency::Pageable, "{refusal}");
-        if self.setup.mode != HeapMode::Pages || self.capture.is_some() {
+        if self.setup.mode != HeapMode::Pages || self.setup.checked || self.capture.is_some() {
             return;
         }
         let pending = self.shared.iter().filter(|_| refusal.usage.pending_bytes > 0);

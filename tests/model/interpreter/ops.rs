@@ -16,6 +16,8 @@ pub struct Setup {
     pub machine_is_small: bool,
     /// Whether a request that does not fit waits a moment, in which queued work runs.
     pub waits: bool,
+    /// Whether the pools are in checked mode, which must find no damage in a correct program.
+    pub checked: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -138,7 +140,13 @@ pub type Step = (usize, Op);
 
 pub fn setup([pages, flags]: [u8; 2], mode: HeapMode) -> Setup {
     let pages = [4, 2, 3, 6, 8, 12, 16, 64][usize::from(pages) / 32];
-    Setup { mode, pages, machine_is_small: flags & 3 == 3, waits: flags >> 2 & 3 == 3 }
+    Setup {
+        mode,
+        pages,
+        machine_is_small: flags & 3 == 3,
+        waits: flags >> 2 & 3 == 3,
+        checked: flags >= 224,
+    }
 }
 
 pub fn step(bytes: [u8; 8]) -> Step {

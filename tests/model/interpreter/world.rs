@@ -36,7 +36,7 @@ impl World {
         use StreamKind::*;
         let bytes = setup.pages * PAGE;
         let sim = if setup.machine_is_small { Sim::with_memory(bytes) } else { Sim::new() };
-        let mut builder = Pool::builder().heap_mode(setup.mode);
+        let mut builder = Pool::builder().heap_mode(setup.mode).checked(setup.checked);
         if !setup.machine_is_small {
             builder = builder.device_limit(bytes).pinned_limit(bytes);
         }
@@ -141,6 +141,9 @@ impl World {
         self.graphs.clear();
         self.sim.synchronize().unwrap();
         for pool in &self.pools {
+            if self.setup.checked {
+                pool.check().unwrap();
+            }
             pool.trim().unwrap();
             let stats = pool.stats();
             let left = [stats.device, stats.pinned, stats.pageable].map(|u| u.reserved_bytes);
