@@ -65,7 +65,11 @@ function drawHeap() {
   }
   const gaps = pieces.filter(({ gap, isCut }) => gap && !isCut).map(({ gap }) => gap);
   const [sum, widest] = [gaps.reduce((a, b) => a + b, 0), gaps.reduce((a, b) => Math.max(a, b), 0)];
-  const between = `${bytes(sum)} between the blocks, at most ${bytes(widest)} in one piece`;
+  const drawn = pieces.reduce((total, { block }) => total + (block?.size ?? 0), 0);
+  const between =
+    drawn < pointAt(state.kind, state.event).live
+      ? "the gaps also hold blocks that are not drawn"
+      : `${bytes(sum)} between the blocks, at most ${bytes(widest)} in one piece`;
   const figures = `Each row is ${bytes(Math.ceil(map.perRow))} · ${between}`;
   $("heap-figures").textContent = length ? figures : "Nothing is live";
 }

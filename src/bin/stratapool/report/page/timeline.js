@@ -43,8 +43,10 @@ function sweep(columns, visit) {
   });
 }
 
+// The scale fits what is reserved, unless the blocks would then be too thin to see.
 function tallest(columns) {
-  if (!isFiltered()) return Math.max(...columns.map(({ reserved }) => reserved));
+  const isMostlyIdle = state.kind.peak_reserved > 20 * state.kind.peak_live;
+  if (!isFiltered() && !isMostlyIdle) return Math.max(...columns.map(({ reserved }) => reserved));
   let most = 0;
   sweep(
     columns,
@@ -123,7 +125,9 @@ function drawAxes(pen, top) {
     const x = Math.round(xOf(place));
     pen.fillRect(x, bottom, 1, 4);
     pen.textAlign = "center";
-    pen.fillText(state.axis === "time" ? duration(place, 12) : integer(place), x, bottom + 14);
+    const label = state.axis === "time" ? duration(place, 12) : integer(place);
+    const last = MARGIN.left + plot.width + MARGIN.right - pen.measureText(label).width / 2;
+    pen.fillText(label, Math.min(x, last), bottom + 14);
   }
 }
 
