@@ -50,7 +50,7 @@ fn install(builder: Builder, context: &Arc<CudaContext>) -> Result<(&'static Poo
     }
 }
 
-#[inline]
+#[inline(always)]
 fn pool_of(context: &Arc<CudaContext>) -> Result<&'static Pool> {
     find(context).or_else(|_| Ok(install(Pool::builder(), context)?.0))
 }
@@ -135,7 +135,7 @@ mod sealed {
 }
 
 impl PooledStream for Arc<CudaStream> {
-    #[inline]
+    #[inline(always)]
     unsafe fn pooled_uninit<T: DeviceRepr>(&self, len: usize) -> Result<DeviceBuffer<T>> {
         // SAFETY: the caller's promise is the same.
         unsafe { pool_of(self.context())?.device(self).uninit(len) }

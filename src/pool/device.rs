@@ -82,7 +82,7 @@ impl<'p, B: Backend, A> DeviceAllocator<'p, B, A> {
     /// # Safety
     ///
     /// Each value must be written before it is read.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn uninit<'a, T: DeviceRepr>(&self, len: usize) -> Result<DeviceArray<'a, T, B>>
     where
         A: Allocator<'a>,

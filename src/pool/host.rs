@@ -96,7 +96,7 @@ impl HostPool {
     /// # Safety
     ///
     /// Each value must be written before it is read.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn uninit<T: Copy>(&self, len: usize) -> Result<HostBuffer<T>> {
         Ok(HostBuffer::new(Block::array::<T>(self, Access::Cpu, len)?, len))
     }

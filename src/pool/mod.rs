@@ -154,7 +154,9 @@ impl<B: Backend> Pool<B> {
         match request.access {
             Access::Gpu(stream) => device.lease_to_stream(stream.0, request),
             Access::Cpu => host.store().lease_to_thread(request),
-            Access::Transfer if request.or_pageable => self.lease_pinned_or_pageable(*request),
+            Access::Transfer if request.or_pageable => {
+                self.lease_pinned_or_pageable(*request).map(Lease::unspill)
+            }
             Access::Transfer => pinned.lease_to_thread(request),
         }
     }

@@ -95,7 +95,7 @@ impl<'p, B: Backend, A> PinnedAllocator<'p, B, A> {
     /// # Safety
     ///
     /// Each value must be written before it is read.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn uninit<'a, T: DeviceRepr>(&self, len: usize) -> Result<PinnedArray<'a, T, B>>
     where
         A: Allocator<'a>,

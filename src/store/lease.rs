@@ -79,6 +79,15 @@ impl Lease {
         self.claim = Some(Claim { zone: order.zone, id: placed.id });
     }
 
+    /// The same lease, moved field by field. One that a slow path has returned through memory can
+    /// then join the fast path's in registers.
+    #[inline(always)]
+    pub(crate) fn unspill(self) -> Self {
+        let mut old = ManuallyDrop::new(self);
+        let claim = old.claim.take().map(|Claim { zone, id }| Claim { zone, id });
+        Self { claim, uses: std::mem::take(&mut old.uses), ..*old }
+    }
+
     /// An empty lease, which keeps `lane` from being retired.
     pub(super) fn on(lane: &Lane) -> Self {
         let nothing = Order::of(&Request::new(0, Access::Cpu), Zone::Main).expect("it is valid");

@@ -167,13 +167,12 @@ impl Store {
     pub(crate) fn lease_to_thread(&self, request: &Request) -> Result<Lease> {
         let zone = if request.write_combined { Zone::Combined } else { Zone::Main };
         let order = Order::of(request, zone)?;
-        if self.shared.gate.is_inherited() {
-            return self.lease_diverted(None, order.spill());
+        if !self.shared.gate.is_inherited()
+            && let Some(lease) = self.lanes.allocate(thread_key(), &order)
+        {
+            return Ok(lease);
         }
-        match self.lanes.allocate(thread_key(), &order) {
-            Some(lease) => Ok(lease),
-            None => self.lease_slowly(None, order.spill()),
-        }
+        self.lease_otherwise(None, order.spill()).map(Lease::unspill)
     }
 
     /// Device memory, from the stream's lane.
@@ -185,15 +184,23 @@ impl Store {
     ) -> Result<Lease> {
         let zone = if request.size < SMALL { Zone::Small } else { Zone::Main };
         let order = Order::of(request, zone)?;
-        if self.shared.gate.is_inherited() {
-            return self.lease_diverted(Some(stream), order.spill());
-        }
-        if !stream.may_be_capturing()
+        if !self.shared.gate.is_inherited()
+            && !stream.may_be_capturing()
             && let Some(lease) = self.lanes.allocate(Key::new(stream.key(), None), &order)
         {
             return Ok(lease);
         }
-        self.lease_slowly(Some(stream), order.spill())
+        self.lease_otherwise(Some(stream), order.spill()).map(Lease::unspill)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn lease_otherwise(&self, stream: Option<&dyn AnyStream>, order: Order) -> Result<Lease> {
+        if self.shared.gate.is_inherited() {
+            self.lease_diverted(stream, order)
+        } else {
+            self.lease_slowly(stream, order)
+        }
     }
 
     /// Room for an arena to carve up. It counts as padding until the arena says otherwise.
