@@ -188,15 +188,12 @@ impl<T> Ranges<T> {
         })
     }
 
-    #[inline]
-    pub(crate) fn extent(&self, id: &RangeId) -> Extent {
-        self.extent_of(id.0.get())
-    }
-
-    #[inline]
-    pub(crate) fn value_mut(&mut self, id: &RangeId) -> &mut T {
-        match &mut self.node_mut(id.0.get()).state {
-            State::Used(value) => value,
+    #[inline(always)]
+    pub(crate) fn get_mut(&mut self, id: &RangeId) -> (Extent, &mut T) {
+        match *self.node_mut(id.0.get()) {
+            Node { start, len, region, state: State::Used(ref mut value), .. } => {
+                (Extent { start, len, region }, value)
+            }
             _ => unreachable!("a RangeId names an allocated range"),
         }
     }

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use super::pending::{Parked, Pending};
-use super::shelf::{Claim, Label, Shelf};
+use super::shelf::{Claim, Label, Role, Shelf};
 use super::{Gauge, Lease, Order, Shared, Store};
 use crate::backend::StreamKey;
 use crate::heap::Zone;
@@ -219,7 +219,7 @@ impl State {
     ) -> Placed {
         let ranges = self.shelf.zone(order.zone);
         let block = Extent { len: order.len, ..extent };
-        let id = ranges.insert_used(block, Some(order.label));
+        let id = ranges.insert_used(block, Role::Live(order.label));
         if let Some(rest) = extent.with_bounds(block.end(), extent.end()) {
             ranges.insert(rest, stamp);
         }

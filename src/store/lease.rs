@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use once_cell::race::OnceBox;
 
+use super::class::block_len;
 use super::lane::{Lane, State};
 use super::pending::Parked;
 use super::shelf::{Claim, Label};
@@ -14,7 +15,7 @@ use crate::backend::Fence;
 use crate::error::Result;
 use crate::heap::Zone;
 use crate::order::{CLEAN, GRAPH_ONLY, Intent, Timeline, Use, Uses, Wait};
-use crate::range::{GRAIN, Placed};
+use crate::range::Placed;
 use crate::request::{Access, Request, Residency};
 use crate::stats::Allocation;
 use crate::sync::Ordering;
@@ -142,10 +143,10 @@ impl Lease {
         let claim = self.claim.as_ref().filter(|_| !self.shared().birth.is_inherited());
         let known = claim.and_then(|claim| {
             let mut state = self.lane().lock();
-            Some((state.shelf.extent(claim).len, (*state.shelf.label_mut(claim))?))
+            state.shelf.get_mut(claim).map(|(extent, label)| (extent.len, *label))
         });
         let unknown = (
-            self.len.next_multiple_of(GRAIN),
+            block_len(self.len),
             Label { requested: self.len, tag: None, worker: 0, transferred: false },
         );
         let (len, label) = known.unwrap_or(unknown);
@@ -202,7 +203,7 @@ impl Lease {
 
     pub(super) fn note_transfer(&self) {
         if let Some(claim) = &self.claim
-            && let Some(label) = self.lane().lock().shelf.label_mut(claim)
+            && let Some((_, label)) = self.lane().lock().shelf.get_mut(claim)
             && !std::mem::replace(&mut label.transferred, true)
         {
             self.shared().counters.transferred.fetch_add(self.len as u64, Ordering::Relaxed);
@@ -250,7 +251,7 @@ impl Lease {
         self.give_back(|state, claim, shared| {
             let extent = state.count_out(&claim, shared);
             if waits.is_empty() {
-                state.shelf.free(claim, extent, stamp);
+                state.shelf.free(claim, extent.len, stamp);
             } else {
                 let parked =
                     Parked { claim, len: extent.len, stamp, waits: std::mem::take(&mut waits) };
@@ -272,7 +273,7 @@ impl Drop for Lease {
             let stamp = self.home().map_or(CLEAN, Timeline::now);
             self.give_back(|state, claim, shared| {
                 let extent = state.count_out(&claim, shared);
-                state.shelf.free(claim, extent, stamp);
+                state.shelf.free(claim, extent.len, stamp);
             })
         };
         if let Some(store) = orphaned {

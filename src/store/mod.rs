@@ -7,6 +7,7 @@
 mod assemble;
 mod census;
 mod checked;
+mod class;
 mod close;
 mod crew;
 mod gauge;
@@ -47,8 +48,7 @@ use lane::Key;
 use shelf::Label;
 use table::Table;
 
-/// Blocks under this size are *small*: a lane gets memory for them by the span, and remembers the
-/// ones freed last.
+/// Blocks under this size are *small*: a lane gets memory for them by the span.
 const SMALL: usize = 1 << 20;
 /// Threads share this many lanes of host memory, in turn.
 const THREAD_LANES: u64 = 64;
@@ -92,7 +92,7 @@ pub(crate) struct Shared {
 /// A valid request, as the lanes see it.
 #[derive(Clone, Copy)]
 struct Order {
-    /// The size rounded up to the grain.
+    /// The size rounded up to its class, or to the grain.
     len: usize,
     align: usize,
     zone: Zone,
@@ -115,12 +115,7 @@ impl Order {
             worker: request.worker,
             transferred: false,
         };
-        Ok(Self {
-            len: (request.size + (GRAIN - 1)) & !(GRAIN - 1),
-            align: request.align,
-            zone,
-            label,
-        })
+        Ok(Self { len: class::block_len(request.size), align: request.align, zone, label })
     }
 }
 
@@ -206,7 +201,7 @@ impl Store {
     /// Room for an arena to carve up. It counts as padding until the arena says otherwise.
     pub(crate) fn lease_chunk(&self, request: &Request) -> Result<Lease> {
         let mut order = self.order(request, Zone::Main)?;
-        order.label.requested = 0;
+        (order.len, order.label.requested) = (request.size.next_multiple_of(GRAIN), 0);
         let warm = self.lanes.allocate(thread_key(), &order);
         warm.map_or_else(|| self.lease_slowly(None, order), Ok)
     }

@@ -1,6 +1,7 @@
-//! The ranges of one lane: allocated, recently freed, and free.
+//! The ranges of one lane: allocated, stacked by class, and free.
 #![forbid(unsafe_code)]
 
+use super::class::{CLASSES, LARGEST, class_of};
 use super::{Order, SMALL};
 use crate::heap::Zone;
 use crate::range::{Extent, GRAIN, Placed, RangeId, Ranges};
@@ -31,66 +32,90 @@ pub(super) struct Claim {
     pub id: RangeId,
 }
 
-const RECENT: usize = if cfg!(loom) { 2 } else { 32 };
+/// A class keeps at most this many freed blocks whole, and no more than fit in [`SMALL`] bytes.
+const DEPTH: usize = if cfg!(loom) { 1 } else { 32 };
 
-/// Programs ask for the same few sizes again and again. So the small block freed last of each size
-/// stays whole, and serves the next request for just that size with no splitting or merging. There
-/// are no size classes: nothing is rounded beyond the grain.
+/// What an allocated range is for.
+pub(super) enum Role {
+    Live(Label),
+    /// Freed, and on its class's stack.
+    Stacked {
+        stamp: u64,
+        next: Option<Claim>,
+    },
+    /// Freed, and waiting for something.
+    Pending,
+}
+
 #[derive(Default)]
+struct Stack {
+    top: Option<Claim>,
+    bytes: usize,
+}
+
+/// Freed small blocks stay whole on a stack for each class, and serve the next requests with no
+/// splitting or merging. They are merged before the lane asks for more memory.
+#[repr(C)]
 pub(super) struct Shelf {
-    /// A range that is allocated here, but has no label, is recent or pending.
-    zones: [Ranges<Option<Label>>; Zone::ALL.len()],
-    recent: [Option<Recent>; RECENT],
+    zones: [Ranges<Role>; Zone::ALL.len()],
+    stacks: [Stack; CLASSES],
 }
 
-struct Recent {
-    claim: Claim,
-    start: usize,
-    len: usize,
-    stamp: u64,
+impl Default for Shelf {
+    fn default() -> Self {
+        Self { zones: Default::default(), stacks: std::array::from_fn(|_| Stack::default()) }
+    }
 }
 
-#[inline]
-fn recent_slot(len: usize) -> usize {
-    // Fibonacci hashing, since the common sizes are powers of two.
-    ((len / GRAIN) as u32).wrapping_mul(0x9E37_79B1) as usize >> (32 - RECENT.ilog2())
+/// The class whose blocks have just this length.
+#[inline(always)]
+fn stack_for(len: usize) -> Option<usize> {
+    let (class, class_len) = (len <= LARGEST).then(|| class_of(len))?;
+    (class_len == len).then_some(class)
 }
 
 impl Shelf {
+    /// The order is not empty.
     #[inline(always)]
     pub(super) fn allocate(&mut self, order: &Order) -> Option<Placed> {
         let Order { len, align, zone, ref label } = *order;
-        let fits =
-            |r: &mut Recent| r.len == len && r.claim.zone == zone && r.start & (align - 1) == 0;
-        let Some(Recent { claim, start, stamp, .. }) = self.recent[recent_slot(len)].take_if(fits)
-        else {
-            return self.split_off(len, align, zone, &label.spill());
-        };
-        *self.label_mut(&claim) = Some(label.spill());
-        Some(Placed { id: claim.id, start, stamp })
+        if align <= GRAIN
+            && let Some(stack) = stack_for(len).map(|class| &mut self.stacks[class])
+            && let Some(Claim { id, .. }) = stack.top.take_if(|top| top.zone == zone)
+        {
+            let (Extent { start, .. }, role) = self.zones[zone as usize].get_mut(&id);
+            let Role::Stacked { stamp, ref mut next } = *role else { unreachable!("on a stack") };
+            (stack.top, stack.bytes) = (next.take(), stack.bytes - len);
+            *role = Role::Live(label.spill());
+            return Some(Placed { id, start, stamp });
+        }
+        self.split_off(len, align, zone, &label.spill())
     }
 
     #[inline(never)]
     fn split_off(&mut self, len: usize, align: usize, zone: Zone, label: &Label) -> Option<Placed> {
-        self.zones[zone as usize].allocate(len, align, Some(*label))
+        self.zones[zone as usize].allocate(len, align, Role::Live(label.spill()))
     }
 
-    /// Takes the label off a block, and returns it with the block's extent.
+    /// Takes the label off a block, and returns its extent and its size as requested.
     #[inline(always)]
     pub(super) fn unlabel(&mut self, claim: &Claim) -> (Extent, usize) {
-        let requested = self.label_mut(claim).take().map_or(0, |label| label.requested);
-        (self.extent(claim), requested)
+        let (extent, role) = self.zones[claim.zone as usize].get_mut(&claim.id);
+        let requested = if let Role::Live(label) = role { label.requested } else { 0 };
+        *role = Role::Pending;
+        (extent, requested)
     }
 
     #[inline(always)]
-    pub(super) fn free(&mut self, claim: Claim, Extent { start, len, .. }: Extent, stamp: u64) {
-        if len >= SMALL {
-            return self.merge(claim, stamp);
+    pub(super) fn free(&mut self, claim: Claim, len: usize, stamp: u64) {
+        match stack_for(len).map(|class| &mut self.stacks[class]) {
+            Some(stack) if stack.bytes + len <= SMALL.min(DEPTH * len) => {
+                let (_, role) = self.zones[claim.zone as usize].get_mut(&claim.id);
+                *role = Role::Stacked { stamp, next: stack.top.take() };
+                (stack.top, stack.bytes) = (Some(claim), stack.bytes + len);
+            }
+            _ => self.merge(claim, stamp),
         }
-        if let Some(older) = self.recent[recent_slot(len)].take() {
-            self.merge(older.claim, older.stamp);
-        }
-        self.recent[recent_slot(len)] = Some(Recent { claim, start, len, stamp });
     }
 
     #[inline(never)]
@@ -98,18 +123,24 @@ impl Shelf {
         self.zones[claim.zone as usize].free(claim.id, stamp);
     }
 
-    /// Merges the recent blocks into the free ranges.
+    /// Merges the stacked blocks into the free ranges.
     pub(super) fn flush(&mut self) {
-        for slot in 0..RECENT {
-            if let Some(Recent { claim, stamp, .. }) = self.recent[slot].take() {
+        for class in 0..CLASSES {
+            let mut top = std::mem::take(&mut self.stacks[class]).top;
+            while let Some(claim) = top {
+                let (_, role) = self.zones[claim.zone as usize].get_mut(&claim.id);
+                let Role::Stacked { stamp, ref mut next } = *role else {
+                    unreachable!("on a stack")
+                };
+                top = next.take();
                 self.merge(claim, stamp);
             }
         }
     }
 
     pub(super) fn idle_bytes(&self) -> usize {
-        let recent: usize = self.recent.iter().flatten().map(|recent| recent.len).sum();
-        recent + self.zones.iter().map(Ranges::free_bytes).sum::<usize>()
+        let stacked: usize = self.stacks.iter().map(|stack| stack.bytes).sum();
+        stacked + self.zones.iter().map(Ranges::free_bytes).sum::<usize>()
     }
 
     pub(super) fn free_ranges(
@@ -120,22 +151,22 @@ impl Shelf {
         self.zones[zone as usize].free_ranges(min_len)
     }
 
-    pub(super) fn zone(&mut self, zone: Zone) -> &mut Ranges<Option<Label>> {
+    pub(super) fn zone(&mut self, zone: Zone) -> &mut Ranges<Role> {
         &mut self.zones[zone as usize]
     }
 
-    #[inline]
-    pub(super) fn extent(&self, claim: &Claim) -> Extent {
-        self.zones[claim.zone as usize].extent(&claim.id)
-    }
-
-    #[inline]
-    pub(super) fn label_mut(&mut self, claim: &Claim) -> &mut Option<Label> {
-        self.zones[claim.zone as usize].value_mut(&claim.id)
+    /// A live block's extent and label.
+    pub(super) fn get_mut(&mut self, claim: &Claim) -> Option<(Extent, &mut Label)> {
+        match self.zones[claim.zone as usize].get_mut(&claim.id) {
+            (extent, Role::Live(label)) => Some((extent, label)),
+            _ => None,
+        }
     }
 
     pub(super) fn live(&self) -> impl Iterator<Item = (Extent, &Label)> {
-        let used = self.zones.iter().flat_map(Ranges::used);
-        used.filter_map(|(extent, label)| Some((extent, label.as_ref()?)))
+        self.zones.iter().flat_map(Ranges::used).filter_map(|(extent, role)| match role {
+            Role::Live(label) => Some((extent, label)),
+            _ => None,
+        })
     }
 }

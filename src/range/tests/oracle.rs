@@ -80,7 +80,7 @@ pub fn run(ops: Vec<Op>) {
                     assert!(runs.iter().all(|(run, _)| run.len < roomy), "a clear fit was missed");
                     continue;
                 };
-                let extent = ranges.extent(&placed.id);
+                let extent = ranges.get_mut(&placed.id).0;
                 assert_eq!(
                     (extent.start, extent.len, placed.start % align),
                     (placed.start, len, 0)
@@ -94,7 +94,7 @@ pub fn run(ops: Vec<Op>) {
             Op::Free { .. } | Op::Remove { .. } if held.is_empty() => continue,
             Op::Free { pick, stamp } => {
                 let id = held.swap_remove(pick % held.len());
-                map[grains_of(ranges.extent(&id))].fill(Grain::Free(stamp));
+                map[grains_of(ranges.get_mut(&id).0)].fill(Grain::Free(stamp));
                 ranges.free(id, stamp);
                 continue;
             }
