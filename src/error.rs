@@ -85,6 +85,14 @@ pub enum Error {
 }
 
 impl Error {
+    /// Has a refusal name the size that the program asked for, and not the pool on its behalf.
+    pub(crate) fn for_request_of(mut self, bytes: usize) -> Self {
+        if let Self::OutOfMemory(figures) = &mut self {
+            figures.requested_bytes = bytes;
+        }
+        self
+    }
+
     /// Whether the driver refused memory that it might grant once some is returned.
     pub(crate) fn is_refusal(&self) -> bool {
         matches!(self, Self::Driver { code: code::OUT_OF_MEMORY, .. })

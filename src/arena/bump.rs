@@ -187,14 +187,7 @@ impl Arena {
             self.held.set(self.held.get() + size);
             Ok(Chunk { top: lease.address() + size, lease, added_at: self.detours.get() })
         };
-        let lease = |size| {
-            lease(size).map_err(|mut error| {
-                if let Error::OutOfMemory(figures) = &mut error {
-                    figures.requested_bytes = request.size;
-                }
-                error
-            })
-        };
+        let lease = |size| lease(size).map_err(|error: Error| error.for_request_of(request.size));
         lease(needed.max(expected).max(self.held.get() / 4).max(MIN_CHUNK))
             .or_else(|_| lease(needed))
     }

@@ -189,8 +189,9 @@ impl Store {
         order: &Order,
         touch: impl FnOnce(Extent),
     ) -> Result<()> {
+        let name_request = |error: Error| error.for_request_of(order.label.requested);
         let order = Order { label: super::Label { requested: 0, ..order.label }, ..*order };
-        let Placed { id, stamp, .. } = self.refill(lane, &order)?;
+        let Placed { id, stamp, .. } = self.refill(lane, &order).map_err(name_request)?;
         let claim = super::shelf::Claim { zone: order.zone, id };
         let extent = lane.lock().count_out(&claim, &self.shared);
         touch(extent);

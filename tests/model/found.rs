@@ -29,3 +29,9 @@ fn busy_memory_that_a_borrowed_stream_takes_over_can_go_back_with_no_free_there(
     replay(2, &[&fill[..], &reserve].concat());
     replay(2, &[fill, free_elsewhere].concat());
 }
+
+#[test]
+fn a_refused_reserve_names_the_size_that_was_asked_for() {
+    let reserve = Op::Reserve { memory: Memory::Device, stream: CREATED, len: 163_960 };
+    replay(2, &[allocate(CREATED, 2 * PAGE), reserve]);
+}

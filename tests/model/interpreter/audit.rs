@@ -11,7 +11,7 @@ use super::witness::Tenant;
 use super::world::World;
 
 /// A capture's lane takes memory for small blocks in spans of up to this, and its graph holds them.
-const SPAN: u64 = 1 << 20;
+const SPAN: usize = 1 << 20;
 
 impl World {
     /// Makes a request of the right pool. `None` if it was rightly refused, or not made.
@@ -47,8 +47,9 @@ impl World {
     pub fn admit(&mut self, memory: Memory, stream: &Stream, address: u64, len: usize) -> Tenant {
         let (device, residency) = place(memory, stream);
         let capture = self.capture_of(stream).filter(|_| memory == Memory::Device);
+        let padded = self.pools[device].locate(address).map_or(len, |found| found.reserved_bytes);
         let tenant =
-            Tenant { number: self.next_number(), address, len, device, residency, capture };
+            Tenant { number: self.next_number(), address, len, padded, device, residency, capture };
         if let Some(other) = self.live.iter().find(|other| other.overlaps(&tenant)) {
             panic!("{tenant:x?} overlaps {other:x?}");
         }
@@ -121,10 +122,7 @@ impl World {
         len: usize,
         refusal: &OutOfMemory,
     ) {
-        assert_eq!(
-            (refusal.residency, refusal.requested_bytes.next_multiple_of(256)),
-            (residency, len.next_multiple_of(256))
-        );
+        assert_eq!((refusal.residency, refusal.requested_bytes), (residency, len));
         assert_ne!(residency, Residency::Pageable, "{refusal}");
         if self.setup.mode != HeapMode::Pages || self.setup.checked || self.capture.is_some() {
             return;
@@ -133,7 +131,7 @@ impl World {
         let tenants = self.live.iter().chain(pending);
         let here = tenants.filter(|t| (t.device, t.residency) == (device, residency) && t.len > 0);
         let touched = here.flat_map(|tenant| {
-            let end = tenant.end().max(tenant.capture.map_or(0, |_| tenant.address + SPAN));
+            let end = tenant.address + tenant.padded.max(tenant.capture.map_or(0, |_| SPAN)) as u64;
             tenant.address / PAGE as u64..end.div_ceil(PAGE as u64)
         });
         let touched = touched.collect::<BTreeSet<_>>().len();

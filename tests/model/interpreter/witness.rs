@@ -15,6 +15,7 @@ pub struct Tenant {
     pub number: u64,
     pub address: u64,
     pub len: usize,
+    pub padded: usize,
     pub device: usize,
     pub residency: Residency,
     /// The capture in which it was allocated.
