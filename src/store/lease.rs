@@ -85,6 +85,7 @@ impl Lease {
     #[inline(always)]
     pub(crate) fn unspill(self) -> Self {
         let mut old = ManuallyDrop::new(self);
+        #[expect(clippy::map_identity, reason = "it takes the claim apart too")]
         let claim = old.claim.take().map(|Claim { zone, id }| Claim { zone, id });
         Self { claim, uses: std::mem::take(&mut old.uses), ..*old }
     }
