@@ -6,6 +6,8 @@ use stratapool::cudarc::driver::CudaStream;
 use stratapool::prelude::*;
 
 /// Every buffer is uninitialised, as a peer's is. No workload reads one.
+///
+/// The methods are inlined, so that what is timed is a direct call of the public API.
 pub trait Entry<B: Backend>: Sized + Sync {
     const NAME: &str;
 
@@ -14,13 +16,13 @@ pub trait Entry<B: Backend>: Sized + Sync {
     fn pool(&self) -> &Pool<B>;
     fn device(&self, stream: &Arc<B::Stream>, size: usize) -> Result<DeviceBuffer<u8, B>, Error>;
 
-    #[inline]
+    #[inline(always)]
     fn pinned(&self, size: usize) -> Result<PinnedBuffer<u8, B>, Error> {
         // SAFETY: the CPU never reads it.
         unsafe { self.pool().pinned().uninit(size) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn pageable(&self, size: usize) -> Result<HostBuffer<u8>, Error> {
         // SAFETY: it is never read.
         unsafe { self.pool().host().uninit(size) }
@@ -36,12 +38,12 @@ impl<B: Backend> Entry<B> for Explicit<B> {
         Pool::builder().build(backend).map(Self)
     }
 
-    #[inline]
+    #[inline(always)]
     fn pool(&self) -> &Pool<B> {
         &self.0
     }
 
-    #[inline]
+    #[inline(always)]
     fn device(&self, stream: &Arc<B::Stream>, size: usize) -> Result<DeviceBuffer<u8, B>, Error> {
         // SAFETY: it is never read.
         unsafe { self.0.device(stream).uninit(size) }
@@ -58,12 +60,12 @@ impl Entry<Cuda> for Global {
         pool.trim().map(|_| Self(pool))
     }
 
-    #[inline]
+    #[inline(always)]
     fn pool(&self) -> &Pool {
         &self.0
     }
 
-    #[inline]
+    #[inline(always)]
     fn device(&self, stream: &Arc<CudaStream>, size: usize) -> Result<DeviceBuffer<u8>, Error> {
         // SAFETY: it is never read.
         unsafe { stream.pooled_uninit(size) }

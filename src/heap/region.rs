@@ -5,7 +5,7 @@ use crate::range::Extent;
 
 /// A part of the heap whose blocks keep to themselves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(u32)] // as wide as its neighbours, so that a buffer has no padding to copy piecemeal
+#[repr(usize)] // a buffer made of whole words is copied without stalls
 pub(crate) enum Zone {
     Main,
     /// Small device blocks, which would otherwise lodge between large ones and split their room.

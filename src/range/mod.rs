@@ -9,7 +9,7 @@ mod bins;
 mod tests;
 
 use std::collections::BTreeMap;
-use std::num::NonZeroU32;
+use std::num::NonZeroUsize;
 
 use bins::{Bins, bin_of};
 
@@ -53,7 +53,14 @@ impl Extent {
 
 /// The claim to an allocated range. It cannot be copied, so a range cannot be freed twice.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct RangeId(NonZeroU32);
+pub(crate) struct RangeId(NonZeroUsize);
+
+impl RangeId {
+    #[inline(always)]
+    fn node(&self) -> u32 {
+        self.0.get() as u32
+    }
+}
 
 pub(crate) struct Placed {
     pub id: RangeId,
@@ -145,12 +152,12 @@ impl<T> Ranges<T> {
 
     #[inline]
     pub(crate) fn free(&mut self, id: RangeId, stamp: u64) {
-        self.release(id.0.get(), stamp);
+        self.release(id.node(), stamp);
     }
 
     /// Forgets an allocated range: its addresses are no longer ours.
     pub(crate) fn remove(&mut self, id: RangeId) -> Extent {
-        self.open_gap(id.0.get())
+        self.open_gap(id.node())
     }
 
     /// Gives away each free range of about `min_len` or more whose stamp is `wanted`.
@@ -190,7 +197,7 @@ impl<T> Ranges<T> {
 
     #[inline(always)]
     pub(crate) fn get_mut(&mut self, id: &RangeId) -> (Extent, &mut T) {
-        match *self.node_mut(id.0.get()) {
+        match *self.node_mut(id.node()) {
             Node { start, len, region, state: State::Used(ref mut value), .. } => {
                 (Extent { start, len, region }, value)
             }
@@ -248,7 +255,7 @@ impl<T> Ranges<T> {
     #[inline]
     fn occupy(&mut self, node: u32, value: T) -> RangeId {
         self.node_mut(node).state = State::Used(value);
-        RangeId(NonZeroU32::new(node).expect("node 0 is a gap"))
+        RangeId(NonZeroUsize::new(node as usize).expect("node 0 is a gap"))
     }
 
     /// Makes a node free, merged with its free neighbours.

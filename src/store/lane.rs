@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use super::class::block_len;
 use super::pending::{Parked, Pending};
 use super::shelf::{Claim, Label, Role, Shelf};
 use super::{Gauge, Lease, Order, Shared, Store};
@@ -236,14 +237,25 @@ impl State {
         self.gauge.rose_to(self.live, &shared.totals);
     }
 
-    /// Ends a block's life, and returns its extent.
+    /// Frees a block whose length is the usual one for `requested`.
     #[inline(always)]
+    pub(super) fn free(&mut self, claim: Claim, requested: usize, stamp: u64, shared: &Shared) {
+        self.shelf.free(claim, requested, stamp);
+        self.discount(requested, block_len(requested), shared);
+    }
+
+    /// Ends any block's life, and returns its extent. The caller frees its range.
     pub(super) fn count_out(&mut self, claim: &Claim, shared: &Shared) -> Extent {
         let (extent, requested) = self.shelf.unlabel(claim);
-        self.live -= requested;
-        self.padding -= extent.len - requested;
-        self.gauge.fell_to(self.live, &shared.totals);
+        self.discount(requested, extent.len, shared);
         extent
+    }
+
+    #[inline(always)]
+    fn discount(&mut self, requested: usize, len: usize, shared: &Shared) {
+        self.live -= requested;
+        self.padding -= len - requested;
+        self.gauge.fell_to(self.live, &shared.totals);
     }
 
     pub(super) fn key(&self) -> Key {

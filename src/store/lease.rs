@@ -249,10 +249,13 @@ impl Lease {
             return self.give_back(|_, _, _| ());
         };
         self.claim = Some(claim);
+        let requested = self.len;
         self.give_back(|state, claim, shared| {
             let extent = state.count_out(&claim, shared);
-            if waits.is_empty() {
-                state.shelf.free(claim, extent.len, stamp);
+            if waits.is_empty() && extent.len == block_len(requested) {
+                state.shelf.free(claim, requested, stamp);
+            } else if waits.is_empty() {
+                state.shelf.merge(claim, stamp);
             } else {
                 let parked =
                     Parked { claim, len: extent.len, stamp, waits: std::mem::take(&mut waits) };
@@ -268,14 +271,14 @@ impl Drop for Lease {
         if self.shared().gate.is_inherited() {
             return self.drop_diverted();
         }
-        let orphaned = if self.uses.get().is_some() || self.home().is_some_and(|home| home.eager) {
+        let is_fenced = self.uses.get().is_some() || self.home().is_some_and(|home| home.eager);
+        // An arena's chunk has a range but no length.
+        let orphaned = if is_fenced || self.len == 0 {
             self.give_back_fenced()
         } else {
             let stamp = self.home().map_or(CLEAN, Timeline::now);
-            self.give_back(|state, claim, shared| {
-                let extent = state.count_out(&claim, shared);
-                state.shelf.free(claim, extent.len, stamp);
-            })
+            let requested = self.len;
+            self.give_back(|state, claim, shared| state.free(claim, requested, stamp, shared))
         };
         if let Some(store) = orphaned {
             close::release_after_drop(store);

@@ -1,7 +1,7 @@
 //! The ranges of one lane: allocated, stacked by class, and free.
 #![forbid(unsafe_code)]
 
-use super::class::{CLASSES, LARGEST, class_of};
+use super::class::{CLASSES, class_of};
 use super::{Order, SMALL};
 use crate::heap::Zone;
 use crate::range::{Extent, GRAIN, Placed, RangeId, Ranges};
@@ -67,20 +67,14 @@ impl Default for Shelf {
     }
 }
 
-/// The class whose blocks have just this length.
-#[inline(always)]
-fn stack_for(len: usize) -> Option<usize> {
-    let (class, class_len) = (len <= LARGEST).then(|| class_of(len))?;
-    (class_len == len).then_some(class)
-}
-
 impl Shelf {
-    /// The order is not empty.
     #[inline(always)]
     pub(super) fn allocate(&mut self, order: &Order) -> Option<Placed> {
         let Order { len, align, zone, ref label } = *order;
         if align <= GRAIN
-            && let Some(stack) = stack_for(len).map(|class| &mut self.stacks[class])
+            && let Some((class, class_len)) = class_of(label.requested)
+            && class_len == len
+            && let stack = &mut self.stacks[class]
             && let Some(Claim { id, .. }) = stack.top.take_if(|top| top.zone == zone)
         {
             let (Extent { start, .. }, role) = self.zones[zone as usize].get_mut(&id);
@@ -98,7 +92,6 @@ impl Shelf {
     }
 
     /// Takes the label off a block, and returns its extent and its size as requested.
-    #[inline(always)]
     pub(super) fn unlabel(&mut self, claim: &Claim) -> (Extent, usize) {
         let (extent, role) = self.zones[claim.zone as usize].get_mut(&claim.id);
         let requested = if let Role::Live(label) = role { label.requested } else { 0 };
@@ -106,15 +99,19 @@ impl Shelf {
         (extent, requested)
     }
 
+    /// Frees a block whose length is the usual one for `requested`.
     #[inline(always)]
-    pub(super) fn free(&mut self, claim: Claim, len: usize, stamp: u64) {
-        match stack_for(len).map(|class| &mut self.stacks[class]) {
-            Some(stack) if stack.bytes + len <= SMALL.min(DEPTH * len) => {
-                let (_, role) = self.zones[claim.zone as usize].get_mut(&claim.id);
-                *role = Role::Stacked { stamp, next: stack.top.take() };
-                (stack.top, stack.bytes) = (Some(claim), stack.bytes + len);
-            }
-            _ => self.merge(claim, stamp),
+    pub(super) fn free(&mut self, claim: Claim, requested: usize, stamp: u64) {
+        if let Some((class, len)) = class_of(requested)
+            && let stack = &mut self.stacks[class]
+            && stack.bytes + len <= SMALL.min(DEPTH * len)
+        {
+            let (extent, role) = self.zones[claim.zone as usize].get_mut(&claim.id);
+            debug_assert_eq!(extent.len, len);
+            *role = Role::Stacked { stamp, next: stack.top.take() };
+            (stack.top, stack.bytes) = (Some(claim), stack.bytes + len);
+        } else {
+            self.merge(claim, stamp);
         }
     }
 
