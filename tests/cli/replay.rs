@@ -46,6 +46,22 @@ fn the_traces_have_their_exact_peaks() {
 }
 
 #[test]
+fn the_traces_reserve_about_what_expandable_segments_do_and_fit_a_tight_limit() {
+    // PyTorch's peak reserved over peak live, on the runs that were recorded.
+    let expandable = [("gpt2-train", 1.071), ("llama-decode", 1.052), ("resnet50-train", 1.024)];
+    for ((name, peak), (same_name, ratio)) in PEAKS.into_iter().zip(expandable) {
+        assert_eq!(name, same_name);
+        let json = replay_file(&trace(name), &[]).exits(0).json();
+        assert!(reserved(&json) as f64 <= peak as f64 * ratio * 1.01, "{json}");
+        assert_eq!(json["page_moves"], 0);
+
+        let limit = peak + peak / 50 + (64 << 20);
+        let json = replay_file(&trace(name), &["--limit", &limit.to_string()]).exits(0).json();
+        assert!(reserved(&json) <= limit, "{json}");
+    }
+}
+
+#[test]
 #[ignore = "needs a GPU"]
 fn the_traces_replay_on_a_gpu() {
     for (name, peak) in PEAKS {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::time::Duration;
 
 use bytesize::ByteSize;
 use serde::Serialize;
@@ -24,6 +25,9 @@ pub struct Outcome {
     total: Peaks,
     #[serde(skip_serializing_if = "Option::is_none")]
     peak_driver_bytes: Option<usize>,
+    page_moves: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    driver_seconds: Option<f64>,
     final_live_bytes: usize,
     residencies: BTreeMap<&'static str, Peaks>,
     first_failure: Option<String>,
@@ -52,6 +56,9 @@ impl Outcome {
             peak_live_bytes: figures.live_in[residency as usize].peak,
             peak_reserved_bytes: usage[residency as usize].peak_reserved_bytes,
         };
+        let calls = engine.pool().backend().calls();
+        let for_memory = calls.iter().filter(|(call, ..)| call.manages_memory());
+        let in_driver: Duration = for_memory.map(|(_, _, time)| time).sum();
         let first_failure = figures.first_failure.as_ref();
         Self {
             backend: M::NAME,
@@ -65,6 +72,8 @@ impl Outcome {
                 peak_reserved_bytes: usage.iter().map(|usage| usage.peak_reserved_bytes).sum(),
             },
             peak_driver_bytes: engine.peak_driver_bytes(),
+            page_moves: usage.iter().map(|usage| usage.page_moves).sum(),
+            driver_seconds: engine.peak_driver_bytes().map(|_| in_driver.as_secs_f64()),
             final_live_bytes: figures.live.now,
             residencies: Residency::ALL.map(|r| (r.name(), peaks(r))).into(),
             first_failure: first_failure.map(|(line, error)| format!("line {line}: {error}")),
@@ -111,6 +120,9 @@ impl fmt::Display for Outcome {
         }
         if let Some(bytes) = self.peak_driver_bytes {
             write_bytes(f, "peak by driver", bytes)?;
+        }
+        if self.page_moves > 0 {
+            write_line(f, "page moves", self.page_moves)?;
         }
         write_bytes(f, "live at the end", self.final_live_bytes)
     }
