@@ -116,7 +116,8 @@ CALL(cuStreamCreate(CUstream *s, unsigned), *s = streams; while ((*s)->id != 0) 
      **s = {++last_id, current, nullptr})
 CALL(cuStreamDestroy(CUstream s), live(s)->id = 0)
 CALL(cuStreamSynchronize(CUstream s), held.erase(live(s)->id))
-CALL(cuStreamWaitEvent(CUstream s, CUevent, unsigned), live(s))
+CALL(cuStreamWaitEvent(CUstream s, CUevent e, unsigned), live(s);
+     if (held.count(e->stream)) held.insert(live(s)->id))
 CALL(cuStreamGetCtx(CUstream s, CUcontext *c), *c = live(s)->context)
 CALL(cuStreamGetId(CUstream s, unsigned long long *id), *id = live(s)->id;
      forbid(live(s)->capture, "the id of a capturing stream"))

@@ -81,6 +81,19 @@ def test_a_block_outlives_the_stream_that_allocated_it():
 
 
 @isolated()
+def test_a_free_on_a_new_stream_with_the_homes_handle_still_waits_for_the_home():
+    home = new_stream()
+    block = allocate("device", SIZE, 0, home)
+    cuda("fake_hold", home)
+    call("record_stream", block, home)
+    cuda("cuStreamDestroy_v2", home)
+    new = new_stream()
+    assert new.value == home.value
+    call("free_device", block, new)
+    assert_pending_until_release()
+
+
+@isolated()
 def test_a_recorded_stream_holds_a_block_and_may_then_be_destroyed():
     for kind, place, free in [("device", (0, None), "device"), ("pinned", (0,), "host")]:
         block, user = allocate(kind, SIZE, *place), new_stream()

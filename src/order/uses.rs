@@ -107,10 +107,13 @@ impl Uses {
         let graph = match driver.capture(next.stream)? {
             Capture::Off => None,
             Capture::On(graph) => Some(graph),
-            Capture::Blocked => {
-                // The driver is about to refuse the work.
-                return Ok(None);
-            }
+            Capture::Blocked => match (next.intent, next.proof) {
+                // The work may be queued already.
+                (Intent::Unordered, Proof::Lazy(_)) => None,
+                (Intent::Unordered, _) => return Err(CANNOT_FENCE),
+                // The driver is about to refuse it.
+                _ => return Ok(None),
+            },
         };
         let capture = graph.as_ref().map(|graph| graph.id);
         let at_home = home.is_some_and(|home| home.stream.raw == next.stream);
@@ -142,7 +145,9 @@ impl Uses {
                 Cover::Unreachable => return Err(CANNOT_FENCE),
             }
         }
-        state.wait_for_conflicts(&next, capture, at_home)?;
+        // A borrowed home may have been destroyed, if this use is what frees the block.
+        let is_surely_home = at_home && next.intent != Intent::Unordered;
+        state.wait_for_conflicts(&next, capture, is_surely_home)?;
         let covers_past = capture.is_none()
             && at_home
             && matches!(next.intent, Intent::Write | Intent::Exclusive);

@@ -195,6 +195,22 @@ on_every_rig!(
 );
 
 #[test]
+fn work_on_a_stream_that_a_capture_blocks_is_still_waited_for() {
+    let rig = Simulated::start(HeapMode::Pages);
+    let (pool, legacy, blocking) = (rig.pool(), rig.default_stream(), rig.per_thread_stream());
+    let block = pool.device(&rig.stream()).zeros::<u32>(WORDS).unwrap();
+    rig.stamp(&legacy, block.address(), WORDS, 1);
+    rig.begin_capture(&blocking);
+    block.record_stream(&legacy).unwrap();
+    drop(block);
+    drop(rig.end_capture(&blocking));
+    assert_eq!(pool.stats().device.pending_bytes, 4 * WORDS);
+    rig.sync(&legacy);
+    assert_eq!(pool.stats().device.pending_bytes, 0);
+    rig.finish();
+}
+
+#[test]
 fn a_fence_that_a_capture_overtakes_is_never_queried() {
     let rig = Simulated::start(HeapMode::Pages);
     let (pool, a) = (rig.pool(), rig.stream());

@@ -21,6 +21,8 @@ struct Entry {
     device: Option<&'static Device>,
     /// `None` for host memory.
     home: Option<Handle>,
+    /// Tells the home from a later stream with its handle, where the driver could say.
+    home_id: Option<u64>,
     /// Whether it was allocated in a capture, and so belongs to a graph.
     captured: bool,
     /// The streams to record again at the free.
@@ -68,9 +70,16 @@ impl Blocks {
         // SAFETY: the caller's promise.
         let capture = unsafe { Driver::get()?.capture(home) }?;
         // SAFETY: as above.
-        let block = unsafe { device.with_home(home, capture, allocate) }?;
+        let home_id = unsafe { Driver::get()?.id(home, capture) }?;
+        // SAFETY: as above.
+        let block = unsafe { device.with_home(home, home_id, allocate) }?;
         let captured = capture == Capture::Active;
-        Ok(self.keep(Entry { home: Some(home), captured, ..Entry::new(block, Some(device)) }))
+        Ok(self.keep(Entry {
+            home: Some(home),
+            home_id,
+            captured,
+            ..Entry::new(block, Some(device))
+        }))
     }
 
     pub(crate) fn pinned(&self, size: usize, ordinal: c_int) -> Result<usize> {
@@ -129,7 +138,7 @@ impl Blocks {
 
 impl Entry {
     fn new(block: Block<'static>, device: Option<&'static Device>) -> Self {
-        Self { block, device, home: None, captured: false, users: Vec::new() }
+        Self { block, device, home: None, home_id: None, captured: false, users: Vec::new() }
     }
 
     /// # Safety
@@ -154,10 +163,19 @@ impl Entry {
             if self.home != Some(stream) {
                 return device.stream(stream).map(Some);
             }
+            // Only the core, which enters the context, can tell whether this one is capturing.
+            if stream == Handle::PER_THREAD {
+                return self.record(stream).map(|()| None);
+            }
+            let capture = Driver::get()?.capture(stream)?;
+            let id = Driver::get()?.id(stream, capture)?;
+            if id.is_some() && id != self.home_id {
+                return device.stream(stream).map(Some);
+            }
             // A block that is older than a capture may have been used in it, so that graph holds it.
             // An ordinary one must also wait for its stream's next fence. A graph's block need not,
             // and its lane might never get one.
-            match Driver::get()?.capture(stream)? {
+            match capture {
                 Capture::Active if self.captured => device.stream(stream).map(Some),
                 Capture::Active => self.record(stream).map(|()| None),
                 Capture::Off | Capture::Invalidated => Ok(None),

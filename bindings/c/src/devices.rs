@@ -8,7 +8,7 @@ use rustc_hash::FxBuildHasher;
 use stratapool::cudarc::driver::{CudaContext, CudaStream};
 use stratapool::{Cuda, Pool};
 
-use crate::driver::{Capture, Driver, Handle};
+use crate::driver::{Driver, Handle};
 use crate::status::{Failure, Result, Status};
 
 pub(crate) struct Device {
@@ -85,23 +85,18 @@ impl Device {
     ///
     /// # Safety
     ///
-    /// The stream is alive.
+    /// The stream is alive, and `id` is its own.
     #[inline]
     pub(crate) unsafe fn with_home<T>(
         &self,
         handle: Handle,
-        capture: Capture,
+        id: Option<u64>,
         allocate: impl FnOnce(&Arc<CudaStream>) -> Result<T>,
     ) -> Result<T> {
         if handle.is_default() {
             return allocate(self.default_stream(handle));
         }
-        let id = match capture {
-            // SAFETY: the caller's promise.
-            Capture::Off => unsafe { Driver::get()?.id(handle) }?,
-            // A capture hides the id, and needs none: it inherits no block that is still in use.
-            Capture::Active | Capture::Invalidated => None,
-        };
+        // A capture hides the id, and needs none: it inherits no block that is still in use.
         let known = self.homes.get(&handle).filter(|home| id.is_none() || home.0 == id);
         if let Some(stream) = known.map(|home| home.1.clone()) {
             return allocate(&stream);

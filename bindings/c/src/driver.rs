@@ -110,14 +110,15 @@ impl Driver {
         })
     }
 
-    /// A number that no other stream of the process ever has, if this driver can tell. To ask during
-    /// a capture would invalidate it.
+    /// A number that no other stream of the process ever has, if this driver can tell. A default
+    /// stream needs none, and to ask during a capture would invalidate it.
     ///
     /// # Safety
     ///
-    /// The stream is alive, and not a default one.
-    pub(crate) unsafe fn id(&self, stream: Handle) -> Result<Option<u64>> {
-        let Some(id_of) = self.id_of else { return Ok(None) };
+    /// The stream is alive, and `capture` is its state.
+    pub(crate) unsafe fn id(&self, stream: Handle, capture: Capture) -> Result<Option<u64>> {
+        let can_ask = capture == Capture::Off && !stream.is_default();
+        let Some(id_of) = self.id_of.filter(|_| can_ask) else { return Ok(None) };
         let mut id = 0;
         // SAFETY: the caller's promise.
         check("cuStreamGetId", unsafe { id_of(stream.0, &mut id) }).map(|()| Some(id))
