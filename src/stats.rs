@@ -210,6 +210,8 @@ pub(crate) const UNTAGGED: &str = "(untagged)";
 
 /// A name that cannot break a line or steer a terminal.
 pub(crate) fn printable(name: &str) -> String {
-    let shown = |c: char| if c.is_control() { c.escape_default().collect() } else { c.to_string() };
+    let turns_text = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let is_hidden = |c: char| c.is_control() || turns_text(c);
+    let shown = |c: char| if is_hidden(c) { c.escape_default().collect() } else { c.to_string() };
     name.chars().map(shown).collect()
 }

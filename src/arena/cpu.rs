@@ -68,6 +68,10 @@ impl CpuWorker {
     #[inline]
     pub fn scope<R>(&mut self, task: impl for<'s> FnOnce(&mut CpuScope<'s>) -> R) -> R {
         let Self { name, active, pool, .. } = self;
+        if pool.store().shared().birth.is_inherited() {
+            // A thread that the fork left behind may hold the arena's locks.
+            std::mem::forget(active.take_if(|active| active.place.is_some()));
+        }
         let Active { arena, enrolment, .. } = active.get_or_insert_with(|| Active::new(pool, name));
         let _in_use = arena.in_use.lock();
         CpuScope { arena, pool, name, number: enrolment.number, brand: PhantomData }.run(true, task)

@@ -275,6 +275,9 @@ pub trait Driver: Any + Send + Sync {
     /// Begins a section after the work queued so far, on one of this device's own streams.
     fn stopwatch(&self, stream: RawStream) -> Result<Box<dyn Stopwatch>>;
 
+    /// Blocks until the stream's work has run: the last resort, where a fence has failed.
+    fn synchronize(&self, stream: RawStream) -> Result<()>;
+
     /// Whether copies treat this host address as pinned, whoever pinned it.
     fn is_pinned(&self, address: usize) -> bool;
 }

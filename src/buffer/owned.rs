@@ -10,9 +10,9 @@ use cudarc::driver::DeviceRepr;
 use super::queue::Queue;
 use super::watcher::Watch;
 use super::{DeviceArray, PinnedArray};
-use crate::allocator::record_stream;
 use crate::backend::{Backend, Capture, Fence, StreamToken};
 use crate::error::{Error, Result};
+use crate::order::{Intent, Proof, Use};
 use crate::store::Lease;
 
 /// An upload or a download that is under way. It owns its source `S` and its destination `D`, and
@@ -116,6 +116,7 @@ impl<S, D> Transfer<S, D> {
 
     /// Makes the later work of `stream` wait for the copy, and returns at once. That work may use the
     /// device buffer's bare address, as after [`record_stream`](crate::DeviceView::record_stream).
+    /// A borrowed stream must then outlive that buffer.
     ///
     /// # Errors
     ///
@@ -135,7 +136,8 @@ impl<S, D> Transfer<S, D> {
             return Err(Error::Unsupported("a graph cannot wait for a transfer outside it"));
         }
         self.fence.hold_back(raw)?;
-        record_stream(block, stream)?;
+        // The work comes after this call, so even a borrowed stream is fenced only at the free.
+        block.begin(Use { stream: raw, intent: Intent::Unordered, proof: Proof::Lazy(stream) })?;
         Ok(buffers)
     }
 

@@ -91,7 +91,8 @@ impl<'a, S: Stream> Queue<'a, S> {
         if self.driver.is_pinned(host.address) {
             let fence = self.driver.event(self.raw.context, false)?;
             let outcome = self.using(device, direct);
-            return outcome.and(fence.record(self.raw).and_then(|()| fence.wait()));
+            let waited = fence.record(self.raw).and_then(|()| fence.wait());
+            return outcome.and(waited.inspect_err(|_| _ = self.driver.synchronize(self.raw)));
         }
         let route = Route { direction, host, device: device.rows, shape };
         self.using(device, || {
@@ -130,8 +131,12 @@ impl<'a, S: Stream> Queue<'a, S> {
             driver.identify(&**self.stream)?;
         }
         let fence = block.begin(Use { stream: self.raw, intent, proof: Proof::Promised })?;
+        let unfenced = block.unfenced();
         let outcome = work();
-        let recorded = fence.map_or(Ok(()), |fence| fence.record(self.raw));
-        outcome.and(recorded.inspect_err(|_| block.lose_track()))
+        fence
+            .map_or(Ok(()), |fence| fence.record(self.raw))
+            .or_else(|error| outcome.clone().and(Err(error)))?;
+        unfenced.resolve();
+        outcome
     }
 }

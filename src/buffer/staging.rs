@@ -59,12 +59,12 @@ pub(super) unsafe fn copy(
     let (start, piece) = (loan.block.address(), loan.block.len() / slots);
     let ring = Ring { driver, stream, start, fences, tiles: Tiles::new(route.shape, piece), route };
 
+    let unfenced = loan.block.unfenced();
     // SAFETY: the caller vouches for both ends, and the ring's memory is on loan to this call. The
-    // crew's drop waits for the helpers, and the bus is waited for on every path.
+    // crew's drop waits for the helpers, and unless the bus is waited for, the loan is never reused.
     let outcome = unsafe { ring.run(staging.helpers.gather(helpers)) };
-    let last = &ring.fences[0];
-    if outcome.is_err() && last.record(stream).and_then(|()| last.wait()).is_err() {
-        loan.block.lose_track();
+    if outcome.is_ok() || driver.synchronize(stream).is_ok() {
+        unfenced.resolve();
     }
     outcome.map(|()| true)
 }

@@ -11,20 +11,20 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use crate::backend::Fence;
-use crate::process::{Birth, in_background};
+use crate::process::{PerProcess, in_background};
 use crate::sync::unmodelled::{Condvar, Mutex};
 
 /// The pause between rounds is a sixteenth of the time since the latest watch began, within these.
 const PAUSE: (Duration, Duration) = (Duration::from_micros(10), Duration::from_millis(1));
 const LINGER: Duration = Duration::from_secs(1);
 
-static INBOX: Mutex<Inbox> = Mutex::new(Inbox { new: Vec::new(), thread: None });
-static ARRIVED: Condvar = Condvar::new();
+/// The inbox, and the signal that something has arrived in it.
+static MAIL: PerProcess<(Mutex<Inbox>, Condvar)> = PerProcess::new();
 
+#[derive(Default)]
 struct Inbox {
     new: Vec<Weak<Entry>>,
-    /// The process in which the thread is running. A forked child needs one of its own.
-    thread: Option<Birth>,
+    has_thread: bool,
 }
 
 struct Entry {
@@ -40,15 +40,15 @@ pub(super) struct Watch {
 impl Watch {
     pub(super) fn new(fence: Fence, waker: Waker) -> Self {
         let entry = Arc::new(Entry { fence, waker });
-        let mut inbox = INBOX.lock();
-        if inbox.thread.is_none_or(Birth::is_inherited) {
-            inbox.new.clear();
+        let (inbox, arrived) = MAIL.get();
+        let mut inbox = inbox.lock();
+        if !inbox.has_thread {
             let started = std::thread::Builder::new().name("stratapool-wake".into()).spawn(watch);
-            inbox.thread = started.is_ok().then(Birth::now);
+            inbox.has_thread = started.is_ok();
         }
-        if inbox.thread.is_some() {
+        if inbox.has_thread {
             inbox.new.push(Arc::downgrade(&entry));
-            ARRIVED.notify_one();
+            arrived.notify_one();
         } else {
             // With no thread, the executor has to do the polling.
             drop(inbox);
@@ -60,17 +60,18 @@ impl Watch {
 
 fn watch() {
     let (mut watched, mut latest) = (Vec::<Weak<Entry>>::new(), Instant::now());
+    let (inbox, arrived) = MAIL.get();
     loop {
-        let mut inbox = INBOX.lock();
+        let mut inbox = inbox.lock();
         if inbox.new.is_empty() {
             let pause = (latest.elapsed() / 16).clamp(PAUSE.0, PAUSE.1);
-            ARRIVED.wait_for(&mut inbox, if watched.is_empty() { LINGER } else { pause });
+            arrived.wait_for(&mut inbox, if watched.is_empty() { LINGER } else { pause });
         }
         if !inbox.new.is_empty() {
             watched.append(&mut inbox.new);
             latest = Instant::now();
         } else if watched.is_empty() {
-            inbox.thread = None;
+            inbox.has_thread = false;
             return;
         }
         drop(inbox);

@@ -174,6 +174,11 @@ impl Lease {
         }
     }
 
+    /// Loses track of the block when the guard drops, as in a panic, unless it is resolved first.
+    pub(crate) fn unfenced(&self) -> Unfenced<'_> {
+        Unfenced(self)
+    }
+
     /// Says that the block's uses cover all work on it, so that its free need not look at its home.
     pub(crate) fn leave_home(&self) {
         if !self.shared().birth.is_inherited() {
@@ -262,6 +267,22 @@ impl Lease {
                 waits = state.pending.push(parked);
             }
         })
+    }
+}
+
+#[must_use]
+pub(crate) struct Unfenced<'a>(&'a Lease);
+
+impl Unfenced<'_> {
+    /// The work is fenced, or over.
+    pub(crate) fn resolve(self) {
+        std::mem::forget(self);
+    }
+}
+
+impl Drop for Unfenced<'_> {
+    fn drop(&mut self) {
+        self.0.lose_track();
     }
 }
 

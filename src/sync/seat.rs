@@ -5,7 +5,6 @@
 //! barrier on every thread of the process. Only Linux is known to have it; elsewhere nobody gets a seat.
 
 use std::cell::Cell;
-use std::sync::Once;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 /// A thread's public note of the one lock that it holds by favour.
@@ -45,9 +44,11 @@ pub(super) fn mine() -> Option<&'static Seat> {
 /// Asks the system for the barrier. The first call can take some milliseconds.
 pub(crate) fn prepare_seats() {
     const REGISTER_PRIVATE_EXPEDITED: i32 = 16;
-    static ASKED: Once = Once::new();
-    ASKED
-        .call_once(|| HAS_BARRIER.store(membarrier(REGISTER_PRIVATE_EXPEDITED), Ordering::Relaxed));
+    // Nobody waits for the answer, since a forked child would wait for ever.
+    static ASKED: AtomicBool = AtomicBool::new(false);
+    if !ASKED.swap(true, Ordering::Relaxed) {
+        HAS_BARRIER.store(membarrier(REGISTER_PRIVATE_EXPEDITED), Ordering::Relaxed);
+    }
 }
 
 /// Seats this thread, if it can be. The first call may `malloc`, so this belongs on a slow path.

@@ -185,7 +185,13 @@ mod tests {
     use super::*;
 
     fn seated() -> bool {
-        seat::prepare_seats();
+        // Unlike the pools, the tests must all get the same answer.
+        static ANSWERED: std::sync::Once = std::sync::Once::new();
+        ANSWERED.call_once(|| {
+            seat::prepare_seats();
+            let mut patience = crate::sync::Patience::new(Duration::from_secs(1));
+            while !seat::has_barrier() && patience.pause() {}
+        });
         seat::take_seat();
         seat::mine().is_some()
     }

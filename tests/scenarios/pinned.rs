@@ -270,3 +270,19 @@ fn a_refused_pin_falls_back_only_where_that_was_allowed() {
         }
     }
 }
+
+#[test]
+fn a_slice_of_pinned_memory_is_done_with_even_if_the_wait_for_its_copy_fails() {
+    let rig = Simulated::start(HeapMode::Pages);
+    let (pool, a) = (rig.pool(), rig.stream());
+    let (on_device, mut pinned) =
+        (pool.device(&a).copy_of(&[7_u8; 4]).unwrap(), pool.pinned().zeros(4).unwrap());
+    rig.sim.intercept(
+        |call| if call == Call::WaitOnHost { Err(SimFault::InvalidValue) } else { Ok(()) },
+    );
+    assert!(on_device.copy_to_slice(&mut pinned.write().unwrap(), &a).is_err());
+    drop(pinned);
+    let next = pool.pinned().zeros::<u8>(4).unwrap();
+    rig.sync_all();
+    assert_eq!(*next.read().unwrap(), [0; 4]);
+}

@@ -245,6 +245,17 @@ fn a_busy_stream_makes_others_grow_rather_than_wait<R: Rig>(rig: &R) {
     assert_eq!(pool.backend().calls().count(Call::WaitOnStream), 0);
 }
 
+fn a_transfer_handed_to_a_borrowed_stream_outlasts_its_later_work<R: Rig>(rig: &R) {
+    let (pool, a, b) = (rig.pool(), rig.stream(), rig.stream());
+    let (from, to) = (pool.pinned().zeros(WORDS).unwrap(), uninit::<R>(&pool, &a, WORDS));
+    let transfer = Transfer::upload(from, to, &a).unwrap();
+    let (_, buffer) = transfer.hand_to(&rig.borrow(&b)).unwrap();
+    rig.sync(&b);
+    let _hold = rig.hold(&b);
+    drop(buffer);
+    assert_eq!(pool.stats().device.pending_bytes, 4 * WORDS);
+}
+
 fn a_buffer_outlives_its_pool<R: Rig>(rig: &R) {
     let (pool, a) = (rig.pool(), rig.stream());
     let (buffer, pinned) =
@@ -279,6 +290,7 @@ on_every_rig!(
     borrowed_streams_that_come_and_go_are_never_called_once_dead,
     each_threads_per_thread_stream_is_its_own,
     a_busy_stream_makes_others_grow_rather_than_wait,
+    a_transfer_handed_to_a_borrowed_stream_outlasts_its_later_work,
     a_buffer_outlives_its_pool,
 );
 

@@ -239,11 +239,10 @@ impl Event for CudaFence {
     }
 
     fn wait(&self) -> Result<()> {
-        self.events.check_guards()?;
         // SAFETY: the event is ours.
-        self.call(Call::WaitOnHost, self.events.handle(), |api, event| unsafe {
-            api.cuEventSynchronize(event)
-        })
+        let wait = |api: &Api, event| unsafe { api.cuEventSynchronize(event) };
+        // In this order, so that the host is held back by every event that was recorded after all.
+        self.call(Call::WaitOnHost, self.events.handle(), wait).and(self.events.check_guards())
     }
 
     fn discard(&self) {

@@ -308,6 +308,12 @@ impl Driver for Device {
         self.clock.start(stream)
     }
 
+    fn synchronize(&self, stream: RawStream) -> Result<()> {
+        // SAFETY: the caller keeps the stream alive.
+        let wait = || unsafe { self.api.cuStreamSynchronize(stream.handle) };
+        self.queue(Call::WaitOnHost, stream, wait)
+    }
+
     fn is_pinned(&self, address: usize) -> bool {
         const MEMORY_TYPE: u32 = 2;
         let mut kind = 0;

@@ -135,6 +135,12 @@ impl Driver for Device {
         super::clock::start(self, stream)
     }
 
+    /// A real one fails only when the context is lost, and its work with it. So the hook has no say.
+    fn synchronize(&self, stream: RawStream) -> Result<()> {
+        let mark = self.machine.lock().submit(stream, None)?;
+        self.log.note(Call::WaitOnHost, || self.machine.wait_for(mark))
+    }
+
     fn is_pinned(&self, address: usize) -> bool {
         !self.machine.lock().memory.is_pageable(address)
     }
