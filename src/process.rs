@@ -7,14 +7,16 @@ use std::time::Duration;
 use once_cell::race::OnceBox;
 
 use crate::error::{Error, Result};
-use crate::sync::unmodelled::{AtomicBool, AtomicU32, AtomicU64, RwLock};
+use crate::sync::unmodelled::{AtomicBool, AtomicU32, AtomicU64, RwLock, RwLockReadGuard};
 use crate::sync::{Ordering, thread_local};
 
 /// How many forks lie between the first process and this one.
 static FORKS: AtomicU32 = AtomicU32::new(0);
 static EXITING: AtomicBool = AtomicBool::new(false);
-/// Read-locked while one of our own threads calls the driver, so that exit can wait for it.
-static BACKGROUND: RwLock<()> = RwLock::new(());
+/// Read-locked during a step that calls the driver, so that exit can wait for it.
+static IN_DRIVER: RwLock<()> = RwLock::new(());
+
+pub(crate) type ExitDelay = RwLockReadGuard<'static, ()>;
 
 /// The process in which something was made.
 ///
@@ -84,21 +86,27 @@ pub(crate) fn watch_exit() {
     extern "C" fn exiting() {
         EXITING.store(true, Ordering::SeqCst);
         if FORKS.load(Ordering::Relaxed) == 0 {
-            drop(BACKGROUND.try_write_for(Duration::from_secs(2)));
+            drop(IN_DRIVER.try_write_for(Duration::from_secs(2)));
         }
     }
     static HOOK: Once = Once::new();
     HOOK.call_once(|| at_exit(exiting));
 }
 
+#[inline]
 pub(crate) fn check_running() -> Result<()> {
     if EXITING.load(Ordering::SeqCst) { Err(Error::Exiting) } else { Ok(()) }
 }
 
-/// Runs one step of a background thread's work, unless the process is exiting. Exit waits for it.
-pub(crate) fn in_background<R>(step: impl FnOnce() -> R) -> Result<R> {
-    let _busy = BACKGROUND.read();
-    check_running().map(|()| step())
+/// Makes the process's exit wait, for up to two seconds, until the guard drops.
+pub(crate) fn delay_exit() -> Result<ExitDelay> {
+    let delay = IN_DRIVER.read_recursive();
+    check_running().map(|()| delay)
+}
+
+/// Runs a step that calls the driver, unless the process is exiting. Exit waits for it.
+pub(crate) fn before_exit<R>(step: impl FnOnce() -> R) -> Result<R> {
+    delay_exit().map(|_delay| step())
 }
 
 #[cfg(not(loom))]

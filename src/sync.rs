@@ -33,7 +33,7 @@ pub(crate) use {
 /// Primitives that loom does not see, on purpose: for statics, which it cannot model, and for the
 /// backends, whose calls are single steps of a model just as a real driver's are.
 pub(crate) mod unmodelled {
-    pub(crate) use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
+    pub(crate) use parking_lot::{Condvar, Mutex, MutexGuard, RwLock, RwLockReadGuard};
     pub(crate) use std::sync::OnceLock;
     pub(crate) use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 }

@@ -191,12 +191,16 @@ on_every_rig!(thread_local_destructors_and_panics_free_everything, a_forked_chil
 
 fn processes_exit_cleanly<R: Rig>(count: usize) {
     if !is_child() {
+        // More hardware queues only make a context slower to start.
+        let start = || again().env_remove("CUDA_DEVICE_MAX_CONNECTIONS").spawn().unwrap();
         for _ in 0..count / 10 {
-            let children: Vec<_> = (0..10).map(|_| again().spawn().unwrap()).collect();
+            let children: Vec<_> = (0..10).map(|_| start()).collect();
             children.into_iter().for_each(|child| assert!(printed_by(child).contains("leaving")));
         }
         return;
     }
+    // SAFETY: it only sets a timer, which turns a hang into a death.
+    unsafe { libc::alarm(20) };
     let rig: &R = Box::leak(Box::new(R::start(HeapMode::Auto)));
     let (pool, stream) = (rig.pool(), rig.stream());
     leave_things_behind(rig, &pool);

@@ -11,7 +11,7 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use crate::backend::Fence;
-use crate::process::{PerProcess, in_background};
+use crate::process::{PerProcess, before_exit};
 use crate::sync::unmodelled::{Condvar, Mutex};
 
 /// The pause between rounds is a sixteenth of the time since the latest watch began, within these.
@@ -83,7 +83,7 @@ fn watch() {
 /// Returns whether the entry is still waiting. If not, its future finds out why when it is polled.
 fn poll(entry: &Weak<Entry>) -> bool {
     let Some(entry) = entry.upgrade() else { return false };
-    let passed = in_background(|| {
+    let passed = before_exit(|| {
         entry.fence.expedite();
         entry.fence.has_passed()
     });

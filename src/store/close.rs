@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Store;
-use crate::process::in_background;
+use crate::process::before_exit;
 use crate::sync::Patience;
 
 /// The one strong handle to a store. Dropping it closes the store.
@@ -77,10 +77,9 @@ fn wind_down_elsewhere(store: Store) {
 
 fn wind_down(store: ManuallyDrop<Store>) {
     let mut patience = Patience::new(if cfg!(loom) { Duration::ZERO } else { Duration::MAX });
-    while in_background(|| store.trim_once()).is_ok_and(|busy| busy == Ok(true)) && patience.pause()
-    {
+    while before_exit(|| store.trim_once()).is_ok_and(|busy| busy == Ok(true)) && patience.pause() {
     }
-    _ = in_background(|| {
+    _ = before_exit(|| {
         let store = ManuallyDrop::into_inner(store);
         if store.heap.reserved() == 0 {
             store.heap.backing().close();

@@ -46,11 +46,11 @@ impl Run {
     }
 }
 
-/// Cargo's build of the binary, or the copy beside this test where both were moved to a GPU machine.
+/// Cargo's build of the binary, or else the copy in the GPU bundle.
 fn stratapool(args: &[&str]) -> Command {
     let built = Path::new(env!("CARGO_BIN_EXE_stratapool"));
-    let beside = std::env::current_exe().unwrap().with_file_name("stratapool");
-    let mut command = Command::new(if built.exists() { built } else { &beside });
+    let bundled = std::env::current_exe().unwrap().with_file_name("../bin/stratapool");
+    let mut command = Command::new(if built.exists() { built } else { &bundled });
     command.args(args);
     command
 }

@@ -174,10 +174,10 @@ impl Api {
         api.check_usable().map(|()| api)
     }
 
-    /// The driver, if a backend has loaded it.
+    /// The driver, if a backend has loaded it and the process is not exiting.
     #[inline]
     pub(crate) fn loaded() -> Option<&'static Self> {
-        API.get()?.as_ref().ok()
+        API.get()?.as_ref().ok().filter(|_| process::check_running().is_ok())
     }
 
     fn start() -> Result<Self> {
@@ -221,13 +221,14 @@ impl Api {
     /// the guard drops. That also undoes any binding that cudarc does meanwhile.
     pub(crate) fn enter(&'static self, context: Handle) -> Result<Entered> {
         const RELAXED: c_uint = 2;
-        self.check_usable()?;
+        self.birth.check()?;
+        let _exit = process::delay_exit()?;
         let (mut outer_context, mut outer_mode) = (0, RELAXED);
         // SAFETY: these change only this thread's state. The caller keeps the context alive.
         unsafe {
             self.cuCtxGetCurrent(&mut outer_context)?;
             self.cuThreadExchangeStreamCaptureMode(&mut outer_mode)?;
-            let entered = Entered { api: self, outer_context, outer_mode };
+            let entered = Entered { api: self, outer_context, outer_mode, _exit };
             if outer_context != context {
                 self.cuCtxSetCurrent(context)?;
             }
@@ -241,6 +242,8 @@ pub(crate) struct Entered {
     api: &'static Api,
     outer_context: Handle,
     outer_mode: c_uint,
+    /// The driver's teardown must not meet a call that is under way.
+    _exit: process::ExitDelay,
 }
 
 impl Entered {
