@@ -16,7 +16,7 @@ use crate::size::parse_share;
 use crate::store::{Store, StoreOwner, Waiting};
 
 /// Larger pages map four times as fast, and the GPU copies within them a tenth faster. They also
-/// strand more memory beside each live block, so only a heap with plenty of room has them.
+/// strand more memory beside each live block, so only a large device with no limit has them.
 const LARGE_PAGE: usize = 8 << 20;
 const PLENTY: usize = 8 << 30;
 
@@ -148,8 +148,8 @@ impl Builder {
                 residency, driver, heap, waiting, roster, watch,
             )))
         };
-        let room = device.capacity().min(device_limit.unwrap_or(usize::MAX));
-        let page = if room >= PLENTY { LARGE_PAGE } else { BASE_PAGE };
+        let has_plenty = device_limit.is_none() && device.capacity() >= PLENTY;
+        let page = if has_plenty { LARGE_PAGE } else { BASE_PAGE };
         let device =
             store(Residency::Device { ordinal: driver.ordinal() }, device, page, device_limit)?;
         let pinned = store(Residency::Pinned, pinned, BASE_PAGE, pinned_limit)?;
