@@ -72,6 +72,12 @@ pub use request::{Access, Request, Residency};
 pub use size::parse_size;
 pub use stats::{Allocation, Damage, Owner, Share, Stats, Usage};
 
+/// Runs the manual's examples as tests.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/memory.md")]
+#[doc = include_str!("../docs/streams.md")]
+struct Manual;
+
 /// The names that most programs need.
 pub mod prelude {
     pub use crate::{
