@@ -28,6 +28,14 @@ use crate::store::Lease;
 /// assert_eq!(lasting.residency(), Residency::Pageable);
 /// # Ok::<(), Error>(())
 /// ```
+///
+/// A scope's block cannot leave it:
+///
+/// ```compile_fail
+/// # use stratapool::prelude::*;
+/// let mut worker = HostPool::new().worker("cpu-0");
+/// let escaped = worker.scope(|scope| scope.allocate(Request::new(1, Access::Cpu)));
+/// ```
 pub trait Allocator<'a> {
     /// Allocates a block, whose contents are unspecified. An empty one reserves nothing.
     ///
