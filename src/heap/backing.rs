@@ -79,6 +79,11 @@ impl Backing<'_> {
         self.state.demand
     }
 
+    /// Whether it is the pool's limit that keeps the request in hand out, and not the machine.
+    pub(crate) fn is_at_limit(&self) -> bool {
+        !self.exhausted && self.heap.limit == Some(self.heap.ceiling())
+    }
+
     pub(crate) fn has_segments(&self) -> bool {
         self.state.regions.iter().any(|(_, &region)| is_fixed(region))
     }

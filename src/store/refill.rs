@@ -70,24 +70,15 @@ impl Store {
             if let Some(placed) = self.reclaim_spare(&backing, lane, || self.reuse(lane, order)) {
                 return Ok(placed);
             }
-            let (mut grant, mut busy) = (self.expand(&mut backing, lane, order)?, false);
-            if grant.is_none() {
-                busy = self.catch_up_all(&backing, lane, waiting);
-                if order.len + self.in_the_way(lane).all <= self.heap.ceiling() {
-                    grant = self.squeeze(&mut backing, lane, order)?;
-                    if grant.is_none() && (backing.has_segments() || !backing.is_paged(order.zone))
-                    {
-                        busy = self.reclaim_all(&backing, waiting).unwrap_or(false);
-                        backing.release_idle()?;
-                        grant = self.grow(&mut backing, lane, order.len, order, Reach::Everyone)?;
-                    }
-                }
-            }
+            let (grant, busy) = match self.expand(&mut backing, lane, order)? {
+                Some(grant) => (Some(grant), false),
+                None => self.under_pressure(&mut backing, lane, order, waiting)?,
+            };
             if let Some((extent, stamp)) = grant {
                 return Ok(lane.lock().adopt(extent, stamp, order, &self.shared));
             }
 
-            let at_limit = !backing.exhausted && self.heap.limit == Some(self.heap.ceiling());
+            let at_limit = backing.is_at_limit();
             let ceiling =
                 if backing.exhausted { self.heap.reserved() } else { self.heap.ceiling() };
             let for_segments = if backing.has_segments() { SEGMENT_GRACE } else { Duration::ZERO };
@@ -166,6 +157,27 @@ impl Store {
         self.grow(backing, lane, self.span(lane, order), order, Reach::Edges)
     }
 
+    /// Rungs 5 to 7. Also returns whether some memory is waiting for queued work or a graph.
+    fn under_pressure(
+        &self,
+        backing: &mut Backing,
+        lane: &Lane,
+        order: &Order,
+        expedite: bool,
+    ) -> Result<(Option<Grant>, bool)> {
+        let busy = self.catch_up_all(backing, lane, expedite);
+        if order.len + self.in_the_way(lane).all > self.heap.ceiling() {
+            return Ok((None, busy));
+        }
+        let grant = self.squeeze(backing, lane, order)?;
+        if grant.is_some() || !backing.has_segments() && backing.is_paged(order.zone) {
+            return Ok((grant, busy));
+        }
+        let busy = self.reclaim_all(backing, expedite).unwrap_or(false);
+        backing.release_idle()?;
+        Ok((self.grow(backing, lane, order.len, order, Reach::Everyone)?, busy))
+    }
+
     /// Rungs 5 and 6.
     fn squeeze(&self, backing: &mut Backing, lane: &Lane, order: &Order) -> Result<Option<Grant>> {
         for reach in [Reach::Own, Reach::Completed, Reach::Everyone] {
@@ -210,8 +222,7 @@ impl Store {
                 backing.trim()?;
             }
             if !backing.add_huge_segment(order.len)? {
-                let at_limit = !backing.exhausted && self.heap.limit == Some(self.heap.ceiling());
-                return Err(self.out_of_memory(order, at_limit));
+                return Err(self.out_of_memory(order, backing.is_at_limit()));
             }
         }
         self.heap.stock.lock().prepaid = true;

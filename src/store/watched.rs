@@ -78,7 +78,7 @@ impl Store {
                 lease.fill(placed, &order);
                 return Ok(extent.start.next_multiple_of(order.align) - extent.start);
             }
-            let at_limit = !backing.exhausted && self.heap.limit == Some(self.heap.ceiling());
+            let at_limit = backing.is_at_limit();
             drop(backing);
             let (before, paused) = (self.heap.reserved(), Instant::now());
             let busy = self.trim_once()?;
