@@ -8,7 +8,8 @@ use std::sync::Arc;
 use crate::backend::{AnyStream, StreamKind, StreamToken};
 use crate::error::{Error, Result};
 use crate::order::{Intent, Proof, Use};
-use crate::request::{Request, Residency};
+use crate::request::{Access, Request};
+use crate::residency::Residency;
 use crate::stats::{Allocation, Owner};
 use crate::store::Lease;
 
@@ -41,7 +42,7 @@ pub trait Allocator<'a> {
     ///
     /// # Errors
     ///
-    /// [`Error::Unsupported`] if this allocator does not serve the request's [`Access`](crate::Access).
+    /// [`Error::Unsupported`] if this allocator does not serve the request's [`Access`].
     /// Otherwise [`Error::OutOfMemory`], an error that names what is wrong with the request, or the
     /// driver's own.
     fn allocate(&self, request: Request<'_>) -> Result<Block<'a>>;
@@ -101,7 +102,7 @@ impl<'a> Block<'a> {
     #[inline(always)]
     pub(crate) fn array<T>(
         from: &impl Allocator<'a>,
-        access: crate::Access,
+        access: Access,
         len: usize,
     ) -> Result<Held<'a>> {
         match from.allocate(Request::array::<T>(len, access)?)?.0 {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use bytesize::ByteSize;
 
-use crate::request::{MAX_ALIGN, Residency};
+use crate::residency::Residency;
 use crate::stats::{Damage, Share, Usage};
 
 /// The result of this crate's fallible calls.
@@ -29,7 +29,7 @@ pub enum Error {
         element_size: usize,
     },
     /// The alignment is not a power of two, or is above 2 MiB.
-    #[error("bad alignment {0}: it must be a power of two, at most {MAX_ALIGN}")]
+    #[error("bad alignment {0}: it must be a power of two, at most 2 MiB")]
     BadAlignment(usize),
     /// The two sides of a copy differ in length.
     #[error("length mismatch: the source has {from} elements and the destination {to}")]

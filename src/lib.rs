@@ -45,6 +45,7 @@ mod process;
 mod range;
 mod report;
 mod request;
+mod residency;
 mod size;
 mod stats;
 mod store;
@@ -68,7 +69,8 @@ pub use heap::HeapMode;
 pub use interop::{PooledStream, global};
 pub use pool::{Builder, DeviceAllocator, HostPool, PinnedAllocator, Pool, Timer, Timing};
 pub use report::{HeapInfo, MemoryReport, Report};
-pub use request::{Access, Request, Residency};
+pub use request::{Access, Request};
+pub use residency::Residency;
 pub use size::parse_size;
 pub use stats::{Allocation, Damage, Owner, Share, Stats, Usage};
 

@@ -1,6 +1,4 @@
-//! What is asked of an allocator, and where the answer lives.
-
-use std::fmt;
+//! What is asked of an allocator.
 
 use crate::backend::StreamToken;
 use crate::error::{Error, Result};
@@ -8,33 +6,7 @@ use crate::error::{Error, Result};
 /// The largest alignment that a request may have: the smallest page.
 pub(crate) const MAX_ALIGN: usize = 2 << 20;
 
-/// Where an allocation's memory is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize), serde(rename_all = "snake_case"))]
-#[non_exhaustive]
-pub enum Residency {
-    /// Ordinary host memory, of which the driver knows nothing.
-    Pageable,
-    /// Page-locked host memory, which a GPU can copy at the speed of the bus.
-    Pinned,
-    /// A GPU's own memory.
-    Device {
-        /// Which GPU.
-        ordinal: usize,
-    },
-}
-
-impl fmt::Display for Residency {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Pageable => f.pad("pageable"),
-            Self::Pinned => f.pad("pinned"),
-            Self::Device { ordinal } => f.pad(&format!("device {ordinal}")),
-        }
-    }
-}
-
-/// Who will touch the memory. This decides its [`Residency`].
+/// Who will touch the memory. This decides its [`Residency`](crate::Residency).
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Access<'s> {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use bytesize::ByteSize;
 
-use crate::request::Residency;
+use crate::residency::Residency;
 
 /// What a pool holds of each kind of memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

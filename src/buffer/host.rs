@@ -6,7 +6,7 @@ use std::ops::{Deref, DerefMut};
 
 use super::Values;
 use crate::allocator::Held;
-use crate::request::Residency;
+use crate::residency::Residency;
 use crate::stats::Allocation;
 
 /// Values in pageable memory, from a [`HostPool`](crate::HostPool). It derefs to `[T]`.

@@ -11,7 +11,7 @@ use crate::backend::Backend;
 use crate::backend::cuda::Cuda;
 use crate::error::Result;
 use crate::order::Intent;
-use crate::request::Residency;
+use crate::residency::Residency;
 use crate::stats::Allocation;
 use crate::store::Lease;
 use crate::sync::{AtomicBool, Ordering};

@@ -11,7 +11,8 @@ use crate::allocator::{Allocator, Held, Origin};
 use crate::backend::Backend;
 use crate::backend::cuda::Cuda;
 use crate::error::{Error, Result};
-use crate::request::{Access, Request, Residency};
+use crate::request::{Access, Request};
+use crate::residency::Residency;
 use crate::stats::Allocation;
 
 /// What every device asks of a texture's first address. Each row starts on a multiple, as it does

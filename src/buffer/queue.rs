@@ -8,7 +8,7 @@ use crate::backend::sealed::Stream;
 use crate::backend::{Capture, Driver, Fence, RawStream, Rows, Shape};
 use crate::error::{Error, Result};
 use crate::order::{Intent, Proof, Use};
-use crate::request::Residency;
+use crate::residency::Residency;
 use crate::store::{Lease, Staging};
 
 const NEVER_ENDS: &str = "a captured copy does not run, so nothing can wait for it";

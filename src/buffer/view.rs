@@ -14,7 +14,7 @@ use crate::backend::Backend;
 use crate::backend::cuda::Cuda;
 use crate::error::Result;
 use crate::order::{Intent, Proof, Timeline, Use};
-use crate::request::Residency;
+use crate::residency::Residency;
 use crate::stats::Allocation;
 use crate::sync::unmodelled::Mutex;
 

@@ -76,7 +76,7 @@ impl Heap {
     }
 
     /// Adds the heap's figures to those of the lanes.
-    pub(crate) fn tally(&self, usage: &mut crate::Usage) {
+    pub(crate) fn tally(&self, usage: &mut crate::stats::Usage) {
         usage.cached_bytes += self.stock.lock().bytes();
         usage.pending_bytes += self.stuck();
         usage.reserved_bytes = self.reserved();

@@ -25,7 +25,7 @@ impl Wait {
         }
     }
 
-    pub(super) fn quarantine(error: &crate::Error) -> Self {
+    pub(super) fn quarantine(error: &crate::error::Error) -> Self {
         tracing::warn!(%error, "a fence failed, so its block will not be reused");
         Self::Forever
     }

@@ -11,7 +11,7 @@ use crate::backend::{Backend, Source};
 use crate::error::{Error, Result};
 use crate::heap::{BASE_PAGE, Heap, HeapMode};
 use crate::report::Report;
-use crate::request::Residency;
+use crate::residency::Residency;
 use crate::size::parse_share;
 use crate::store::{Store, StoreOwner, Waiting};
 

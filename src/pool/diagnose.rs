@@ -65,8 +65,11 @@ impl<B: Backend> Pool<B> {
     /// # Errors
     ///
     /// [`Error::Forked`].
-    pub fn heaps(&self) -> Result<[HeapInfo; 2]> {
-        Ok([HeapInfo::of(&self.inner.device)?, HeapInfo::of(&self.inner.pinned)?])
+    pub fn heaps(&self) -> Result<Vec<HeapInfo>> {
+        [&self.inner.device, &self.inner.pinned]
+            .map(|store| HeapInfo::of(store))
+            .into_iter()
+            .collect()
     }
 }
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use crate::backend::Calls;
 use crate::error::{Error, Result};
 use crate::heap::HeapMode;
-use crate::request::Residency;
+use crate::residency::Residency;
 use crate::stats::{Allocation, Damage, Owner, Share, Shares, UNTAGGED, Usage};
 use crate::store::{Entry, Store, holders};
 use crate::sync::Ordering;
@@ -211,7 +211,7 @@ impl serde::Serialize for Calls {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         #[derive(serde::Serialize)]
         struct Row {
-            call: crate::Call,
+            call: crate::backend::Call,
             count: u64,
             seconds: f64,
         }

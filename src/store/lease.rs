@@ -16,7 +16,8 @@ use crate::error::Result;
 use crate::heap::Zone;
 use crate::order::{CLEAN, GRAPH_ONLY, Intent, Timeline, Use, Uses, Wait};
 use crate::range::Placed;
-use crate::request::{Access, Request, Residency};
+use crate::request::{Access, Request};
+use crate::residency::Residency;
 use crate::stats::Allocation;
 use crate::sync::Ordering;
 

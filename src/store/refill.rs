@@ -23,7 +23,7 @@ use crate::heap::Backing;
 use crate::order::{CLEAN, Need};
 use crate::process::thread_id;
 use crate::range::{Extent, GRAIN, Placed};
-use crate::request::Residency;
+use crate::residency::Residency;
 use crate::sync::Patience;
 
 /// A lane takes memory for small blocks in spans of an eighth of what it has live, within these.

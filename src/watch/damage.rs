@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::warn;
 use crate::backend::inspect::{Finding, Inspector};
 use crate::process::{PerProcess, at_exit, check_running};
-use crate::request::Residency;
+use crate::residency::Residency;
 use crate::stats::{Allocation, Damage, Owner};
 use crate::sync::unmodelled::{AtomicU32, Mutex};
 use crate::sync::{Ordering, Patience};

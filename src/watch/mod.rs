@@ -18,7 +18,7 @@ pub(crate) use recorder::Recorder;
 use crate::backend::Driver;
 use crate::backend::inspect::Job;
 use crate::error::Result;
-use crate::request::Residency;
+use crate::residency::Residency;
 use crate::stats::{Allocation, Owner, Shares, UNTAGGED};
 use crate::sync::unmodelled::Mutex;
 use recorder::Action;

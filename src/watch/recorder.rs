@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 use super::warn;
 use crate::error::{Error, Result};
 use crate::process::{Birth, PerProcess, at_exit, thread_id};
-use crate::request::Residency;
+use crate::residency::Residency;
 use crate::stats::Allocation;
 use crate::sync::unmodelled::Mutex;
 

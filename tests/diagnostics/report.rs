@@ -120,7 +120,8 @@ fn each_heap_says_its_mode_and_why<R: Rig>(rig: &R) {
         assert_eq!(heap.mode, rig.mode());
         assert!(heap.reason.ends_with("were asked for"), "{heap}");
     }
-    let [device, pinned] = rig.build(Pool::builder().pinned_limit(MIB)).heaps().unwrap();
+    let heaps = rig.build(Pool::builder().pinned_limit(MIB)).heaps().unwrap();
+    let [device, pinned] = &heaps[..] else { panic!("{heaps:?}") };
     assert_eq!(
         (device.residency, device.mode),
         (Residency::Device { ordinal: 0 }, HeapMode::Pages)

@@ -15,7 +15,7 @@ use crate::backend::{
     Stopwatch,
 };
 use crate::error::{Error, Result};
-use crate::request::Residency;
+use crate::residency::Residency;
 use crate::sync::unmodelled::Mutex;
 
 #[derive(Clone)]

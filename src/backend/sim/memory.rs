@@ -7,7 +7,7 @@ use memmap2::{MmapMut, MmapOptions};
 use slab::Slab;
 
 use crate::error::{Error, Result, code};
-use crate::request::Residency;
+use crate::residency::Residency;
 
 /// Device addresses start here, above any that the host can use.
 const DEVICE_BASE: usize = 1 << 57;

@@ -15,7 +15,7 @@ pub use stream::{SimGraph, SimHold, SimStream};
 
 use super::{Backend, Call, Driver, sealed};
 use crate::error::{Result, code};
-use crate::request::Residency;
+use crate::residency::Residency;
 use driver::Device;
 
 /// A simulated GPU, for tests and for machines that have none. It says nothing about speed.

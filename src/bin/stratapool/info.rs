@@ -43,7 +43,7 @@ struct Card {
     compute_capability: String,
     total_bytes: usize,
     free_bytes: usize,
-    heaps: [HeapInfo; 2],
+    heaps: Vec<HeapInfo>,
 }
 
 /// The library's variables that are set.
@@ -105,7 +105,7 @@ impl Card {
 }
 
 /// What a global pool would get.
-fn heaps(backend: impl Backend) -> Result<[HeapInfo; 2]> {
+fn heaps(backend: impl Backend) -> Result<Vec<HeapInfo>> {
     Pool::builder().with_env().build(backend)?.heaps()
 }
 
