@@ -11,7 +11,7 @@ use crate::order::{Intent, Proof, Use};
 use crate::request::{Access, Request};
 use crate::residency::Residency;
 use crate::stats::{Allocation, Owner};
-use crate::store::Lease;
+use crate::store::{Lease, queue_fenced};
 
 /// A source of memory whose blocks may live for `'a`: `'static` for a pool, and the scope's own
 /// lifetime for scratch.
@@ -205,12 +205,12 @@ impl<'a> Block<'a> {
 pub(crate) fn record_stream(lease: &Lease, stream: &dyn AnyStream) -> Result<()> {
     let Some(driver) = &lease.shared().driver else { return Ok(()) };
     let raw = driver.identify(stream.stream())?;
-    let proof =
-        if stream.kind() == StreamKind::Borrowed { Proof::Promised } else { Proof::Lazy(stream) };
-    let fence = lease.begin(Use { stream: raw, intent: Intent::Unordered, proof });
-    fence
-        .and_then(|fence| fence.map_or(Ok(()), |fence| fence.record(raw)))
-        .inspect_err(|_| lease.lose_track())
+    let intent = Intent::Unordered;
+    let recorded = match stream.kind() {
+        StreamKind::Borrowed => queue_fenced(&**driver, raw, [Some((lease, intent))], || Ok(())),
+        _ => lease.begin(Use { stream: raw, intent, proof: Proof::Lazy(stream) }).map(drop),
+    };
+    recorded.inspect_err(|_| lease.lose_track())
 }
 
 impl fmt::Debug for Block<'_> {

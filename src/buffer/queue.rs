@@ -7,9 +7,9 @@ use super::{DeviceView, PinnedArray, Span};
 use crate::backend::sealed::Stream;
 use crate::backend::{Capture, Driver, Fence, RawStream, Rows, Shape};
 use crate::error::{Error, Result};
-use crate::order::{Intent, Proof, Use};
+use crate::order::Intent;
 use crate::residency::Residency;
-use crate::store::{Lease, Staging};
+use crate::store::{Lease, Staging, queue_fenced};
 
 const NEVER_ENDS: &str = "a captured copy does not run, so nothing can wait for it";
 
@@ -65,7 +65,7 @@ impl<'a, S: Stream> Queue<'a, S> {
     pub(super) unsafe fn zero(&self, to: Side, shape: Shape) -> Result<()> {
         // SAFETY: the caller vouches for the rows, and the pool keeps them until the work has run.
         let zero = || unsafe { self.driver.zero_rows(self.raw, to.rows, shape) };
-        if shape.bytes() == 0 { Ok(()) } else { self.using(to, zero) }
+        if shape.bytes() == 0 { Ok(()) } else { self.using([to], zero) }
     }
 
     /// # Safety
@@ -84,18 +84,18 @@ impl<'a, S: Stream> Queue<'a, S> {
         let (direction, host, device) = match (to.block, from.block) {
             (_, None) => (Direction::Upload, from.rows, to),
             (None, _) => (Direction::Download, to.rows, from),
-            _ => return self.using(from, || self.using(to, direct)),
+            _ => return self.using([from, to], direct),
         };
         self.check_running("a graph can copy only to and from pinned buffers")?;
         // The driver is done with pageable memory when its call returns, but not with pinned.
         if self.driver.is_pinned(host.address) {
             let fence = self.driver.event(self.raw.context, false)?;
-            let outcome = self.using(device, direct);
+            let outcome = self.using([device], direct);
             let waited = fence.record(self.raw).and_then(|()| fence.wait());
             return outcome.and(waited.inspect_err(|_| _ = self.driver.synchronize(self.raw)));
         }
         let route = Route { direction, host, device: device.rows, shape };
-        self.using(device, || {
+        self.using([device], || {
             // SAFETY: the caller vouches for the rows, and the stream is ordered after their other uses.
             let is_done = unsafe { staging::copy(self.staging, self.driver, self.raw, route) }?;
             if is_done { Ok(()) } else { direct() }
@@ -121,22 +121,19 @@ impl<'a, S: Stream> Queue<'a, S> {
         }
     }
 
-    /// Queues `work` after the conflicting uses of the side's block, and notes it as one.
-    fn using(&self, side: Side, work: impl FnOnce() -> Result<()>) -> Result<()> {
-        let Some((block, intent)) = side.block else { return work() };
-        if let Some(driver) = &block.shared().driver
-            && driver.context() != self.raw.context
-        {
+    /// Queues `work` after the conflicting uses of the sides' blocks, and notes it as one of each.
+    fn using<const N: usize>(
+        &self,
+        sides: [Side; N],
+        work: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let blocks = sides.map(|side| side.block);
+        let drivers =
+            blocks.iter().flatten().filter_map(|(block, _)| block.shared().driver.as_ref());
+        for driver in drivers.filter(|driver| driver.context() != self.raw.context) {
             // The block's own driver must learn of the stream's context, to make events for it.
             driver.identify(&**self.stream)?;
         }
-        let fence = block.begin(Use { stream: self.raw, intent, proof: Proof::Promised })?;
-        let unfenced = block.unfenced();
-        let outcome = work();
-        fence
-            .map_or(Ok(()), |fence| fence.record(self.raw))
-            .or_else(|error| outcome.clone().and(Err(error)))?;
-        unfenced.resolve();
-        outcome
+        queue_fenced(self.driver, self.raw, blocks, work)
     }
 }

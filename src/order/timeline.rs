@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use super::milestone::Milestone;
 use super::stream::{Need, Stream, fence_on};
 use crate::backend::{Capture, Fence, Graph, RawStream, StreamKind};
 use crate::error::Result;
@@ -24,7 +25,7 @@ pub(crate) struct Timeline {
     /// Whether each free records a fence, because the stream cannot be reached later.
     pub eager: bool,
     epoch: AtomicU64,
-    passed: AtomicU64,
+    passed: Arc<AtomicU64>,
     /// The fences not yet seen to pass, by rising epoch.
     fences: Mutex<VecDeque<(u64, Fence)>>,
 }
@@ -44,7 +45,7 @@ impl Timeline {
             stream,
             graph,
             epoch: AtomicU64::new(GRAPH_ONLY + 1),
-            passed: AtomicU64::new(GRAPH_ONLY),
+            passed: Arc::new(AtomicU64::new(GRAPH_ONLY)),
             fences: Mutex::default(),
         }
     }
@@ -131,9 +132,24 @@ impl Timeline {
         Ok(self.passed())
     }
 
+    /// Records `fence` in `stream`. If one of `timelines` keeps that stream, this ends its epoch.
+    pub(crate) fn record_milestone<'a>(
+        mut timelines: impl Iterator<Item = &'a Self>,
+        stream: RawStream,
+        fence: Fence,
+    ) -> Result<Milestone> {
+        let own = timelines.find(|timeline| timeline.stream.raw == stream && !timeline.eager);
+        let place = own.map(|own| (own.end_epoch(), own.passed.clone()));
+        fence.record(stream).map(|()| Milestone { fence, place })
+    }
+
+    /// This comes before the record: whoever still reads the old epoch has then queued its work.
+    fn end_epoch(&self) -> u64 {
+        self.epoch.fetch_add(1, Ordering::SeqCst)
+    }
+
     fn close_epoch(&self, need: Need) -> Result<Option<(u64, Fence)>> {
-        // Ended first: a free that still reads this epoch has queued its work before the record.
-        let epoch = self.epoch.fetch_add(1, Ordering::SeqCst);
+        let epoch = self.end_epoch();
         let Some(fence) = self.stream.fence(need, None)? else { return Ok(None) };
         let mut fences = self.fences.lock();
         let place = fences.partition_point(|&(other, _)| other < epoch);

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::milestone::Milestone;
 use super::stream::{Need, Stream};
 use super::timeline::{CLEAN, Cover, Timeline};
 use super::wait::Wait;
@@ -28,6 +29,10 @@ pub(crate) enum Intent {
 }
 
 impl Intent {
+    fn as_noted(self) -> Self {
+        if self == Self::Exclusive { Self::Write } else { self }
+    }
+
     fn conflicts_with(self, other: Self) -> bool {
         self != Self::Unordered
             && other != Self::Unordered
@@ -38,7 +43,7 @@ impl Intent {
 /// How the pool will learn that a use has finished.
 #[derive(Clone, Copy)]
 pub(crate) enum Proof<'a> {
-    /// The caller gets a fence, and records it after the work whatever happens.
+    /// The caller records a fence after the work, and [hands it in](Uses::finish).
     Promised,
     /// cudarc gets a fence, and records it after the work, if the work is ever queued.
     Offered,
@@ -52,10 +57,32 @@ pub(crate) enum Proof<'a> {
 }
 
 /// Work that is about to be queued.
+#[derive(Clone, Copy)]
 pub(crate) struct Use<'a> {
     pub stream: RawStream,
     pub intent: Intent,
     pub proof: Proof<'a>,
+}
+
+/// The graph that a stream's next work goes into, if it does not run.
+pub(crate) struct Destination(Option<Arc<Graph>>);
+
+impl Destination {
+    /// `None` if the driver is about to refuse the work.
+    pub(crate) fn of(driver: &dyn Driver, next: &Use) -> Result<Option<Self>> {
+        Ok(match (driver.capture(next.stream)?, next.intent, next.proof) {
+            (Capture::Off, ..) => Some(Self(None)),
+            (Capture::On(graph), ..) => Some(Self(Some(graph))),
+            // The work may be queued already.
+            (Capture::Blocked, Intent::Unordered, Proof::Lazy(_)) => Some(Self(None)),
+            (Capture::Blocked, Intent::Unordered, _) => return Err(CANNOT_FENCE),
+            (Capture::Blocked, ..) => None,
+        })
+    }
+
+    pub(crate) fn capture(&self) -> Option<u64> {
+        self.0.as_ref().map(|graph| graph.id)
+    }
 }
 
 /// The latest use of one kind on one stream. Stream order covers the earlier ones.
@@ -65,6 +92,8 @@ struct Slot {
     /// The graph that the work went into, instead of running.
     capture: Option<u64>,
     mark: Mark,
+    /// How many uses were noted before it.
+    number: u64,
 }
 
 enum Mark {
@@ -73,12 +102,14 @@ enum Mark {
     Eager(Fence),
     /// `fence` was recorded after the latest use was announced.
     Lazy { stream: Arc<Stream>, fence: Option<Fence>, untracked: bool },
-    /// A lazy use of a stream that the program has dropped since.
-    Last(Fence),
+    /// A promised use, or a lazy one of a stream that the program has dropped since.
+    Final(Milestone),
 }
 
+#[derive(Default)]
 struct State {
     slots: Vec<Slot>,
+    noted: u64,
     graphs: Vec<Arc<Graph>>,
     /// The stamp with which the block's last owner freed it, until a slot covers that work too.
     inherited: u64,
@@ -93,8 +124,7 @@ pub(crate) struct Uses(Mutex<State>);
 
 impl Uses {
     pub(crate) fn new(inherited: u64) -> Self {
-        let (slots, graphs) = Default::default();
-        Self(Mutex::new(State { slots, graphs, inherited, lost_track: false, left_home: false }))
+        Self(Mutex::new(State { inherited, ..State::default() }))
     }
 
     /// Makes the stream wait for the earlier uses that conflict with this one, and notes it.
@@ -104,59 +134,41 @@ impl Uses {
         home: Option<&Timeline>,
         next: Use,
     ) -> Result<Option<Fence>> {
-        let graph = match driver.capture(next.stream)? {
-            Capture::Off => None,
-            Capture::On(graph) => Some(graph),
-            Capture::Blocked => match (next.intent, next.proof) {
-                // The work may be queued already.
-                (Intent::Unordered, Proof::Lazy(_)) => None,
-                (Intent::Unordered, _) => return Err(CANNOT_FENCE),
-                // The driver is about to refuse it.
-                _ => return Ok(None),
-            },
-        };
-        let capture = graph.as_ref().map(|graph| graph.id);
-        let at_home = home.is_some_and(|home| home.stream.raw == next.stream);
-        let in_home_graph = home.and_then(|home| home.graph.as_ref()).map(|own| own.id) == capture;
-
+        let Some(destination) = Destination::of(&**driver, &next)? else { return Ok(None) };
+        let capture = destination.capture();
         let mut state = self.0.lock();
-        if let Some(graph) = graph
-            && !(at_home && in_home_graph)
-        {
-            state.graphs.retain(|held| held.id != graph.id && !held.is_gone());
-            state.graphs.push(graph);
-        }
-        if let Some(home) = home
-            && !at_home
-            && state.inherited != CLEAN
-            && next.intent != Intent::Unordered
-            && !matches!(next.proof, Proof::None)
-        {
-            let cover = match capture {
-                None => home.cover(state.inherited, Need::Order)?,
-                Some(_) if in_home_graph => {
-                    home.stream.fence(Need::Order, capture)?.map_or(Cover::Nothing, Cover::Fence)
-                }
-                Some(_) => Cover::Nothing,
-            };
-            match cover {
-                Cover::Nothing => {}
-                Cover::Fence(fence) => fence.hold_back(next.stream)?,
-                Cover::Unreachable => return Err(CANNOT_FENCE),
-            }
-        }
-        // A borrowed home may have been destroyed, if this use is what frees the block.
-        let is_surely_home = at_home && next.intent != Intent::Unordered;
-        state.wait_for_conflicts(&next, capture, is_surely_home)?;
-        let covers_past = capture.is_none()
-            && at_home
-            && matches!(next.intent, Intent::Write | Intent::Exclusive);
-        let home_stream = home.filter(|_| at_home).map(|home| &home.stream);
-        let fence = state.note(driver, home_stream, next, capture)?;
-        if covers_past && fence.is_some() {
-            state.inherited = CLEAN;
-        }
+        state.order(home, &next, &destination)?;
+        let home_stream = home.map(|home| &home.stream).filter(|home| home.raw == next.stream);
+        let Some(mark) = state.mark_for(driver, home_stream, &next, capture)? else {
+            return Ok(None);
+        };
+        let fence = if let Mark::Eager(fence) = &mark { Some(fence.clone()) } else { None };
+        state.note(home, &next, capture, u64::MAX, mark);
         Ok(fence)
+    }
+
+    /// The first half of a [promised](Proof::Promised) use: it only makes the stream wait. Returns
+    /// how many uses have been noted so far.
+    pub(crate) fn prepare(
+        &self,
+        home: Option<&Timeline>,
+        next: &Use,
+        destination: &Destination,
+    ) -> Result<u64> {
+        let mut state = self.0.lock();
+        state.order(home, next, destination).map(|()| state.noted)
+    }
+
+    /// The second half, once the work and then `milestone` are queued.
+    pub(crate) fn finish(
+        &self,
+        home: Option<&Timeline>,
+        done: &Use,
+        capture: Option<u64>,
+        noted_before: u64,
+        milestone: Milestone,
+    ) {
+        self.0.lock().note(home, done, capture, noted_before, Mark::Final(milestone));
     }
 
     /// Puts the block in quarantine when it is freed.
@@ -199,7 +211,7 @@ impl Uses {
         let mut waits = Vec::new();
         if let Some(home) = home.filter(|home| home.stream.is_another_threads()) {
             match home.fence_stranger() {
-                Ok(fence) => waits.extend(fence.map(|fence| Wait::Fence(home.stream.raw, fence))),
+                Ok(fence) => waits.extend(fence.map(|f| Wait::Fence(home.stream.raw, f.into()))),
                 Err(error) => waits.push(Wait::quarantine(&error)),
             }
         }
@@ -212,7 +224,8 @@ impl Uses {
         let home = home.map(|home| home.stream.raw);
         let abroad = |slot: &Slot| slot.capture.is_none() && Some(slot.stream) != home;
         waits.extend(state.slots.drain(..).filter(abroad).map(|slot| match slot.mark {
-            Mark::Eager(fence) | Mark::Last(fence) => Wait::Fence(slot.stream, fence),
+            Mark::Eager(fence) => Wait::Fence(slot.stream, fence.into()),
+            Mark::Final(milestone) => Wait::Fence(slot.stream, milestone),
             // An earlier fence may have been recorded between the announcement and the work.
             Mark::Lazy { stream, .. } => Wait::for_stream(stream, Need::Free),
         }));
@@ -221,6 +234,45 @@ impl Uses {
 }
 
 impl State {
+    /// Makes the stream wait for the block's last owner, and for the uses that conflict with `next`.
+    fn order(
+        &mut self,
+        home: Option<&Timeline>,
+        next: &Use,
+        destination: &Destination,
+    ) -> Result<()> {
+        let capture = destination.capture();
+        let at_home = home.is_some_and(|home| home.stream.raw == next.stream);
+        let in_home_graph = home.and_then(|home| home.graph.as_ref()).map(|own| own.id) == capture;
+        if let Some(graph) = &destination.0
+            && !(at_home && in_home_graph)
+        {
+            self.graphs.retain(|held| held.id != graph.id && !held.is_gone());
+            self.graphs.push(graph.clone());
+        }
+        if let Some(home) = home
+            && !at_home
+            && self.inherited != CLEAN
+            && next.intent != Intent::Unordered
+            && !matches!(next.proof, Proof::None)
+        {
+            let cover = match capture {
+                None => home.cover(self.inherited, Need::Order)?,
+                Some(_) if in_home_graph => {
+                    home.stream.fence(Need::Order, capture)?.map_or(Cover::Nothing, Cover::Fence)
+                }
+                Some(_) => Cover::Nothing,
+            };
+            match cover {
+                Cover::Nothing => {}
+                Cover::Fence(fence) => fence.hold_back(next.stream)?,
+                Cover::Unreachable => return Err(CANNOT_FENCE),
+            }
+        }
+        // A borrowed home may have been destroyed, if this use is what frees the block.
+        self.wait_for_conflicts(next, capture, at_home && next.intent != Intent::Unordered)
+    }
+
     /// A capturing stream cannot wait for work outside its graph, nor the other way round: the
     /// program orders a graph's launches.
     fn wait_for_conflicts(
@@ -251,70 +303,80 @@ impl State {
         Ok(())
     }
 
-    fn note(
-        &mut self,
+    /// How the pool will know that a use which is not queued yet has finished.
+    fn mark_for(
+        &self,
         driver: &Arc<dyn Driver>,
         home: Option<&Arc<Stream>>,
-        next: Use,
+        next: &Use,
         capture: Option<u64>,
-    ) -> Result<Option<Fence>> {
-        let place = self.slots.iter().position(|slot| slot.serves(&next, capture));
-        let Use { stream, intent, proof } = next;
-        let (mark, fence) = match (proof, place.map(|place| &self.slots[place])) {
-            (Proof::None, _) => return Ok(None),
-            (proof @ (Proof::Lazy(stream) | Proof::Untracked(stream)), slot) => {
+    ) -> Result<Option<Mark>> {
+        let slot = self.slots.iter().find(|slot| slot.serves(next, capture));
+        Ok(Some(match next.proof {
+            Proof::None | Proof::Promised => return Ok(None),
+            Proof::Lazy(stream) | Proof::Untracked(stream) => {
                 let stream = match (slot, home) {
                     (Some(Slot { mark: Mark::Lazy { stream, .. }, .. }), _) | (_, Some(stream)) => {
                         stream.clone()
                     }
                     _ => Stream::hold(driver, stream)?,
                 };
-                let untracked = matches!(proof, Proof::Untracked(_));
-                (Mark::Lazy { stream, fence: None, untracked }, None)
+                let untracked = matches!(next.proof, Proof::Untracked(_));
+                Mark::Lazy { stream, fence: None, untracked }
             }
-            (proof, slot) => {
+            Proof::Offered => {
                 let (fence, is_current) = match slot {
                     Some(Slot { mark: Mark::Eager(fence), capture: earlier, .. }) => {
                         (fence.clone(), *earlier == capture)
                     }
-                    _ => (driver.event(stream.context, capture.is_some())?, false),
+                    _ => (driver.event(next.stream.context, capture.is_some())?, false),
                 };
-                // Until the caller records it, the fence must still stand for what came before,
-                // unless the caller is sure to record it before anyone else can look.
-                let settled = match (intent, proof) {
-                    (Intent::Exclusive, Proof::Promised) => true,
-                    (Intent::Exclusive, _) => is_current && self.slots.len() == 1,
-                    _ => is_current,
-                };
-                if !settled {
-                    fence.record(stream)?;
+                // Until cudarc records it, the fence must stand for the uses that this one replaces.
+                if !is_current || next.intent == Intent::Exclusive && self.slots.len() > 1 {
+                    fence.record(next.stream)?;
                 }
-                (Mark::Eager(fence.clone()), Some(fence))
+                Mark::Eager(fence)
             }
-        };
-        match place {
-            Some(place) => _ = self.slots.swap_remove(place),
-            None if self.slots.len() >= CROWD => self.slots.retain_mut(Slot::is_still_needed),
-            None => {}
+        }))
+    }
+
+    /// Gives a use its slot, in place of those that it covers. It was ordered after the first
+    /// `noted_before` uses: another borrower may have noted more since.
+    fn note(
+        &mut self,
+        home: Option<&Timeline>,
+        next: &Use,
+        capture: Option<u64>,
+        noted_before: u64,
+        mark: Mark,
+    ) {
+        let count = self.slots.len();
+        self.slots.retain(|slot| slot.number >= noted_before || !slot.serves(next, capture));
+        if count >= CROWD && self.slots.len() == count {
+            self.slots.retain_mut(Slot::is_still_needed);
         }
-        if intent == Intent::Exclusive {
+        if next.intent == Intent::Exclusive {
             // Captured work is covered by its graph, and a capture covers no running work.
             self.slots
                 .retain(|slot| !slot.is_exact() || (capture.is_some() && slot.capture.is_none()));
         }
-        let intent = if intent == Intent::Exclusive { Intent::Write } else { intent };
-        self.slots.push(Slot { stream, intent, capture, mark });
-        Ok(fence)
+        let (stream, intent) = (next.stream, next.intent.as_noted());
+        let is_fenced = capture.is_none() && !matches!(mark, Mark::Lazy { .. });
+        if is_fenced && intent == Intent::Write && home.is_some_and(|h| h.stream.raw == stream) {
+            self.inherited = CLEAN;
+        }
+        self.slots.push(Slot { stream, intent, capture, mark, number: self.noted });
+        self.noted += 1;
     }
 }
 
 impl Slot {
-    /// Whether `next` takes this slot over. Per-thread streams share eager slots now and then, so
+    /// Whether `next` takes this slot over. Per-thread streams share fenced slots now and then, so
     /// that a block which outlives many threads has a bounded number.
     fn serves(&self, next: &Use, capture: Option<u64>) -> bool {
         let fold = |raw: RawStream| RawStream { thread: raw.thread % 256, ..raw };
         let same_stream = match (&self.mark, &next.proof) {
-            (Mark::Eager(_), Proof::Promised | Proof::Offered) => {
+            (Mark::Eager(_), Proof::Offered) | (Mark::Final(_), Proof::Promised) => {
                 fold(self.stream) == fold(next.stream)
             }
             (Mark::Lazy { untracked: false, .. }, Proof::Lazy(_))
@@ -323,8 +385,8 @@ impl Slot {
             }
             _ => false,
         };
-        let intent = if next.intent == Intent::Exclusive { Intent::Write } else { next.intent };
-        same_stream && self.intent == intent && self.capture.is_some() == capture.is_some()
+        let same_kind = self.intent == next.intent.as_noted();
+        same_stream && same_kind && self.capture.is_some() == capture.is_some()
     }
 
     /// Whether whoever has waited for the slot's fence has waited for all its work.
@@ -338,15 +400,17 @@ impl Slot {
             && stream.is_abandoned()
             && let Ok(Some(fence)) = stream.fence(Need::Thrift, None)
         {
-            (self.mark, self.capture) = (Mark::Last(fence), None);
+            (self.mark, self.capture) = (Mark::Final(fence.into()), None);
         }
-        !matches!(&self.mark, Mark::Last(fence) if fence.has_passed() == Ok(true))
+        // To query an event that was recorded in a capture would break it.
+        self.capture.is_some()
+            || !matches!(&self.mark, Mark::Final(milestone) if milestone.has_passed() == Ok(true))
     }
 
     /// `None` if the stream has begun or ended a capture since, and so cannot be fenced.
     fn fence(&mut self) -> Result<Option<&Fence>> {
         match &mut self.mark {
-            Mark::Eager(fence) | Mark::Last(fence) => Ok(Some(fence)),
+            Mark::Eager(fence) | Mark::Final(Milestone { fence, .. }) => Ok(Some(fence)),
             Mark::Lazy { stream, fence, .. } => {
                 // Unordered work may be queued at any time after it is announced.
                 if fence.is_none() || self.intent == Intent::Unordered {

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
+use super::milestone::Milestone;
 use super::stream::{Need, Stream};
-use crate::backend::{Fence, Graph, RawStream};
+use crate::backend::{Graph, RawStream};
 use crate::error::Result;
 
 #[derive(Clone)]
 pub(crate) enum Wait {
-    Fence(RawStream, Fence),
+    Fence(RawStream, Milestone),
     /// All that is queued on a stream which cannot be fenced yet.
     Stream(Arc<Stream>),
     Graph(Arc<Graph>),
@@ -19,7 +20,7 @@ pub(crate) enum Wait {
 impl Wait {
     pub(super) fn for_stream(stream: Arc<Stream>, need: Need) -> Self {
         match stream.fence(need, None) {
-            Ok(Some(fence)) => Self::Fence(stream.raw, fence),
+            Ok(Some(fence)) => Self::Fence(stream.raw, fence.into()),
             Ok(None) => Self::Stream(stream),
             Err(error) => Self::quarantine(&error),
         }
@@ -48,11 +49,11 @@ impl Wait {
             other => other,
         };
         let over: Result<bool> = match &wait {
-            Self::Fence(_, fence) => {
+            Self::Fence(_, milestone) => {
                 if expedite {
-                    fence.expedite();
+                    milestone.fence.expedite();
                 }
-                fence.has_passed().inspect_err(|_| fence.discard())
+                milestone.has_passed().inspect_err(|_| milestone.fence.discard())
             }
             Self::Graph(graph) => Ok(graph.is_gone()),
             Self::Stream(_) | Self::Forever => Ok(false),

@@ -169,8 +169,8 @@ impl<'a> Checking<'a> {
     fn check_freed(&self, suspect: &mut Suspect) -> Result<()> {
         suspect.poll(Need::Pressure, true);
         for wait in &suspect.block.waits {
-            if let Wait::Fence(_, fence) = wait {
-                fence.wait()?;
+            if let Wait::Fence(_, milestone) = wait {
+                milestone.wait()?;
             }
         }
         suspect.poll(Need::Pressure, true);

@@ -9,7 +9,7 @@ use super::shelf::{Claim, Label, Role, Shelf};
 use super::{Gauge, Lease, Order, Shared, Store};
 use crate::backend::StreamKey;
 use crate::heap::Zone;
-use crate::order::{Need, Timeline, Wait};
+use crate::order::{Milestone, Need, Timeline, Wait};
 use crate::range::{Extent, Placed};
 use crate::stats::Usage;
 use crate::sync::{SpinGuard, SpinLock};
@@ -141,6 +141,8 @@ impl Lane {
     pub(super) fn settle(&self, need: Need, expedite: bool) {
         let mut requeued = Vec::new();
         let mut cursor = Some((0, 0));
+        // The last queue whose stream's place has been found.
+        let mut scouted = None;
         while let Some((ticket, waits)) = cursor.and_then(|from| self.lock().pending.peek(from)) {
             let was_unfenced = waits.iter().any(|wait| matches!(wait, Wait::Stream(_)));
             let before = waits.len();
@@ -158,8 +160,13 @@ impl Lane {
                 let mut state = self.lock();
                 if let Some(Parked { claim, stamp, waits, .. }) = state.pending.take(ticket) {
                     state.shelf.merge(claim, stamp);
+                    let is_open = scouted != Some(queue);
+                    let ahead = is_open.then(|| state.pending.milestones_after(ticket));
                     drop(state);
                     drop(waits);
+                    if ahead.is_some_and(|ahead| !Milestone::scout(&ahead)) {
+                        scouted = Some(queue);
+                    }
                 }
             } else if waits.len() < before || was_unfenced || lost {
                 requeued.push((ticket, waits));

@@ -160,12 +160,19 @@ impl Lease {
         )
     }
 
-    /// Orders work that is about to be queued: see [`Uses::begin`]. A copy is done with pageable
-    /// memory when its call returns, so that needs no order.
+    /// Orders work that is about to be queued: see [`Uses::begin`].
     pub(crate) fn begin(&self, next: Use) -> Result<Option<Fence>> {
+        let (Some(uses), Some(driver)) = (self.tracked_uses()?, &self.shared().driver) else {
+            return Ok(None);
+        };
+        uses.begin(driver, self.home(), next)
+    }
+
+    /// `None` if work on the block needs no order: it is empty, or pageable, which a copy is done with
+    /// when its call returns.
+    pub(super) fn tracked_uses(&self) -> Result<Option<&Uses>> {
         self.shared().birth.check()?;
-        let (Some(driver), Some(_)) = (&self.shared().driver, &self.claim) else { return Ok(None) };
-        self.uses().begin(driver, self.home(), next)
+        Ok((self.shared().driver.is_some() && self.claim.is_some()).then(|| self.uses()))
     }
 
     /// Says that work may have been queued with no fence after it.

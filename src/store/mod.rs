@@ -21,6 +21,7 @@ mod shelf;
 mod staging;
 mod table;
 mod watched;
+mod work;
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -32,6 +33,7 @@ pub(crate) use gauge::{Gauge, Totals};
 pub(crate) use lease::Lease;
 pub(crate) use roster::{Enrolment, Roster};
 pub(crate) use staging::{Lender, Staging};
+pub(crate) use work::queue_fenced;
 
 use crate::backend::{AnyStream, Capture, Driver};
 use crate::error::{Error, Result};
@@ -161,8 +163,7 @@ impl Store {
     /// Host memory, from the calling thread's lane.
     #[inline(always)]
     pub(crate) fn lease_to_thread(&self, request: &Request) -> Result<Lease> {
-        let zone = if request.write_combined { Zone::Combined } else { Zone::Main };
-        let order = Order::of(request, zone)?;
+        let order = Order::of(request, whole_zone(request))?;
         if !self.shared.gate.is_inherited()
             && let Some(lease) = self.lanes.allocate(thread_key(), &order)
         {
@@ -255,8 +256,7 @@ impl Store {
         request: &Request,
         touch: impl FnOnce(Extent),
     ) -> Result<()> {
-        let zone = if request.write_combined { Zone::Combined } else { Zone::Main };
-        let order = self.order(request, zone)?;
+        let order = self.order(request, whole_zone(request))?;
         let lease = self.join_lane(stream, &order)?;
         if order.len > 0 && !self.passes_through() {
             self.stock_up(lease.lane(), &order, touch)?;
@@ -322,6 +322,12 @@ impl Shared {
             tag: label.tag,
         }
     }
+}
+
+/// The zone of a request whose size plays no part in the choice.
+#[inline]
+fn whole_zone(request: &Request) -> Zone {
+    if request.write_combined { Zone::Combined } else { Zone::Main }
 }
 
 #[inline]

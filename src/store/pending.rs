@@ -5,7 +5,10 @@ use std::collections::BTreeMap;
 
 use super::checked::Held;
 use super::shelf::Claim;
-use crate::order::Wait;
+use crate::order::{Milestone, Wait};
+
+/// How many blocks one query may answer for. A fence that has not passed costs a query too.
+const SCOUTED: usize = 32;
 
 /// A queue, and a place in it.
 pub(super) type Ticket = (u64, u64);
@@ -54,6 +57,16 @@ impl Pending {
     /// The first block from `ticket` on, and a copy of its waits to poll outside the lane's lock.
     pub(super) fn peek(&self, ticket: Ticket) -> Option<(Ticket, Vec<Wait>)> {
         self.blocks.range(ticket..).next().map(|(&ticket, block)| (ticket, block.waits.clone()))
+    }
+
+    /// What the next blocks in the queue of `ticket` wait for, as far as nothing is known of it.
+    pub(super) fn milestones_after(&self, ticket: Ticket) -> Vec<Milestone> {
+        let blocks = self.blocks.range(ticket..=(ticket.0, u64::MAX)).take(SCOUTED);
+        let milestones = blocks.map_while(|(_, block)| match &block.waits[0] {
+            Wait::Fence(_, milestone) if milestone.is_worth_scouting() => Some(milestone.clone()),
+            _ => None,
+        });
+        milestones.collect()
     }
 
     pub(super) fn take(&mut self, ticket: Ticket) -> Option<Parked> {

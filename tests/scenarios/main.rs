@@ -11,5 +11,6 @@ mod faults;
 mod footprint;
 mod graphs;
 mod limits;
+mod milestones;
 mod pinned;
 mod streams;
