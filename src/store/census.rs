@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use super::Store;
+use crate::range::Extent;
 use crate::stats::{Allocation, Owner, Share, Shares, UNTAGGED, Usage};
 use crate::sync::Ordering;
 use crate::sync::unmodelled::AtomicU64;
@@ -41,10 +42,20 @@ pub(crate) struct Entry {
 
 impl Store {
     pub(crate) fn census(&self) -> Vec<Entry> {
+        self.entries(|_| true)
+    }
+
+    pub(crate) fn locate(&self, address: u64) -> Option<Allocation> {
+        let holds = |extent: Extent| (extent.start as u64..extent.end() as u64).contains(&address);
+        self.entries(holds).pop().map(|entry| entry.allocation)
+    }
+
+    /// The live blocks whose extents are `wanted`. It looks at every one.
+    fn entries(&self, wanted: impl Fn(Extent) -> bool) -> Vec<Entry> {
         if self.shared.birth.is_inherited() {
             return Vec::new();
         }
-        let blocks = self.lanes.iter().flat_map(|lane| lane.live(|_| true));
+        let blocks = self.lanes.iter().flat_map(|lane| lane.live(&wanted));
         let entries = blocks.map(|(extent, label, stream)| Entry {
             allocation: self.shared.describe(extent.start, extent.len, label, stream),
             stream,

@@ -289,23 +289,6 @@ impl Store {
         usage.peak_live_bytes = peak.max(usage.live_bytes);
         usage
     }
-
-    /// The live blocks whose extents are `wanted`. It looks at every one.
-    pub(crate) fn live(&self, wanted: impl Fn(Extent) -> bool) -> Vec<Allocation> {
-        if self.shared.birth.is_inherited() {
-            return Vec::new();
-        }
-        let found = self.lanes.iter().flat_map(|lane| lane.live(&wanted));
-        found
-            .map(|(extent, label, home)| {
-                self.shared.describe(extent.start, extent.len, label, home)
-            })
-            .collect()
-    }
-
-    pub(crate) fn locate(&self, address: u64) -> Option<Allocation> {
-        self.live(|extent| (extent.start as u64..extent.end() as u64).contains(&address)).pop()
-    }
 }
 
 impl Shared {
