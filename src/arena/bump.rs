@@ -1,6 +1,7 @@
 //! The bump allocator behind a CPU worker. It deals in addresses only.
 #![forbid(unsafe_code)]
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use slab::Slab;
@@ -62,7 +63,7 @@ pub(super) struct Arena {
     /// Held by the outermost scope, or by a `trim` that empties the arena.
     pub in_use: SpinLock<()>,
     cold: SpinLock<Cold>,
-    worker: Arc<str>,
+    pub worker: Arc<str>,
 }
 
 #[derive(Default)]
@@ -99,6 +100,54 @@ impl Mark {
     }
 }
 
+/// An open scope's copy of its arena's cursor and floor. No call is given its address, so the compiler
+/// can keep it in registers, and the fast path then only writes to the arena.
+#[derive(Clone)]
+pub(super) struct Bumper<'a> {
+    pub arena: &'a Arena,
+    cursor: Cell<usize>,
+    floor: Cell<usize>,
+}
+
+impl<'a> Bumper<'a> {
+    #[inline]
+    pub(super) fn new(arena: &'a Arena) -> Self {
+        Self { arena, cursor: arena.cursor.get().into(), floor: arena.floor.get().into() }
+    }
+
+    /// The fast path, for `len` values of `unit` bytes. `align` is a power of two.
+    #[inline(always)]
+    pub(super) fn bump(&self, len: usize, unit: usize, align: usize) -> Option<usize> {
+        if len >= LARGE.div_ceil(unit.max(1)) {
+            return None;
+        }
+        let mut start = self.cursor.get() - len * unit;
+        let padding = start & (align - 1);
+        if padding != 0 || start < self.floor.get() {
+            start = Some(start - padding).filter(|&start| start >= self.floor.get())?;
+            self.arena.padding.set(self.arena.padding.get() + padding);
+        }
+        self.cursor.set(start);
+        self.arena.cursor.set(start);
+        Some(start)
+    }
+
+    /// Catches up with the slow path.
+    #[inline]
+    pub(super) fn reload(&self) {
+        self.cursor.set(self.arena.cursor.get());
+        self.floor.set(self.arena.floor.get());
+    }
+
+    /// Where a scope begins. `outermost` says that no other is open, so that nothing is in use.
+    #[inline(always)]
+    pub(super) fn mark(&self, outermost: bool) -> Mark {
+        let (Arena { padding, origin, detours, .. }, cursor) = (self.arena, self.cursor.get());
+        let (padding, origin) = if outermost { (0, cursor) } else { (padding.get(), origin.get()) };
+        Mark { cursor, padding, origin, detours: detours.get() }
+    }
+}
+
 impl Arena {
     pub(super) fn new(worker: Arc<str>) -> Self {
         let arena = Self { worker, ..Self::default() };
@@ -115,20 +164,6 @@ impl Arena {
     #[inline]
     fn live(&self) -> usize {
         self.used().wrapping_sub(self.padding.get())
-    }
-
-    /// The fast path. `align` is a power of two.
-    #[inline]
-    pub(super) fn bump(&self, size: usize, align: usize) -> Option<usize> {
-        let unaligned = self.cursor.get().wrapping_sub(size);
-        let start = unaligned & !(align - 1);
-        (size < LARGE && start >= self.floor.get()).then(|| {
-            self.cursor.set(start);
-            if start != unaligned {
-                self.padding.set(self.padding.get() + (unaligned - start));
-            }
-            start
-        })
     }
 
     #[cold]
@@ -192,34 +227,33 @@ impl Arena {
             .or_else(|_| lease(needed))
     }
 
-    #[inline]
-    pub(super) fn mark(&self) -> Mark {
-        Mark {
-            cursor: self.cursor.get(),
-            padding: self.padding.get(),
-            origin: self.origin.get(),
-            detours: self.detours.get(),
+    /// Frees everything since `mark`. `outermost` says that no other scope is open.
+    #[inline(always)]
+    pub(super) fn rewind(&self, mark: Mark, outermost: bool, totals: &Totals) {
+        if outermost && self.detours.get() == mark.detours {
+            // One chunk was enough, and the gauge has published nothing.
+            totals.observe(self.retire(mark));
+            self.cursor.set(mark.cursor);
+        } else {
+            // A copy, so that the mark itself can stay in registers.
+            self.rewind_slowly(&Mark { ..mark }, outermost, totals);
         }
     }
 
-    /// Frees everything since `mark`. `outermost` says that no other scope is open.
-    #[inline]
-    pub(super) fn rewind(&self, mark: Mark, outermost: bool, totals: &Totals) {
+    /// Counts the bytes since `mark` as those of a scope that has ended. Returns all the live bytes.
+    #[inline(always)]
+    fn retire(&self, mark: Mark) -> usize {
         let live = self.live();
         let retired =
             self.retired.load(Ordering::Relaxed).wrapping_add((live - mark.live()) as u64);
         self.retired.store(retired, Ordering::Relaxed);
         self.padding.set(mark.padding);
-        if outermost && self.detours.get() == mark.detours {
-            // One chunk was enough, and the gauge has published nothing.
-            totals.observe(live);
-            self.cursor.set(mark.cursor);
-        } else {
-            self.rewind_slowly(mark, live, outermost, totals);
-        }
+        live
     }
 
-    fn rewind_slowly(&self, mark: Mark, live: usize, outermost: bool, totals: &Totals) {
+    #[cold]
+    fn rewind_slowly(&self, &mark: &Mark, outermost: bool, totals: &Totals) {
+        let live = self.retire(mark);
         let mut cold = self.cold.lock();
         while cold.pieces.pop_if(|(added_at, _)| *added_at > mark.detours).is_some() {}
         cold.gauge.publish(live, totals);

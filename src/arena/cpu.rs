@@ -7,12 +7,13 @@ use std::sync::Arc;
 
 use bytemuck::Zeroable;
 
-use super::bump::Arena;
+use super::bump::{Arena, Bumper};
 use super::{Brand, OnExit};
 use crate::allocator::{Allocator, Block, Origin};
 use crate::buffer::Values;
 use crate::error::{Error, Result};
 use crate::pool::HostPool;
+use crate::process::Birth;
 use crate::request::{Access, Request};
 use crate::store::Enrolment;
 
@@ -51,7 +52,10 @@ struct Active {
     arena: Arc<Arena>,
     /// The arena's place among the pool's, unless the pool was inherited through a fork.
     place: Option<usize>,
+    /// The pool's.
+    birth: Birth,
     enrolment: Enrolment,
+    pool: HostPool,
 }
 
 impl CpuWorker {
@@ -68,22 +72,36 @@ impl CpuWorker {
     #[inline]
     pub fn scope<R>(&mut self, task: impl for<'s> FnOnce(&mut CpuScope<'s>) -> R) -> R {
         let Self { name, active, pool, .. } = self;
-        if pool.store().shared().birth.is_inherited() {
-            // A thread that the fork left behind may hold the arena's locks.
-            std::mem::forget(active.take_if(|active| active.place.is_some()));
-        }
-        let Active { arena, enrolment, .. } = active.get_or_insert_with(|| Active::new(pool, name));
-        let _in_use = arena.in_use.lock();
-        CpuScope { arena, pool, name, number: enrolment.number, brand: PhantomData }.run(true, task)
+        let active = match active {
+            Some(active) if !active.birth.is_inherited() => active,
+            _ => Active::start(active, pool, name),
+        };
+        let _in_use = active.arena.in_use.lock();
+        let (bumper, owner) = (Bumper::new(&active.arena), &*active);
+        CpuScope { bumper, owner, brand: PhantomData }.run(true, task)
     }
 }
 
 impl Active {
     #[cold]
-    fn new(pool: &HostPool, name: &Arc<str>) -> Self {
-        let (shared, arena) = (pool.store().shared(), Arc::new(Arena::new(name.clone())));
-        let place = (!shared.birth.is_inherited()).then(|| pool.arenas().add(arena.clone()));
-        Self { arena, place, enrolment: shared.roster.enrol(name, shared.birth) }
+    fn start<'a>(slot: &'a mut Option<Self>, pool: &HostPool, name: &Arc<str>) -> &'a mut Self {
+        // After a fork, a thread that was left behind may hold the old arena's locks.
+        std::mem::forget(slot.take_if(|active| active.place.is_some()));
+        slot.get_or_insert_with(|| {
+            let (shared, arena) = (pool.store().shared(), Arc::new(Arena::new(name.clone())));
+            let (birth, pool) = (shared.birth, pool.clone());
+            let place = (!birth.is_inherited()).then(|| pool.arenas().add(arena.clone()));
+            Self { arena, place, birth, enrolment: shared.roster.enrol(name, birth), pool }
+        })
+    }
+
+    #[cold]
+    fn place_array<T>(&self, len: usize) -> Result<usize> {
+        self.place(Request::array::<T>(len, Access::Cpu)?)
+    }
+
+    fn place(&self, request: Request) -> Result<usize> {
+        self.arena.bump_slowly(&self.pool, &Request { worker: self.enrolment.number, ..request })
     }
 }
 
@@ -108,10 +126,8 @@ impl fmt::Debug for CpuWorker {
 /// Up to 64 blocks of 64 KiB or more each start at a different offset within a 4 KiB page, as far as
 /// their alignment allows, because loops over blocks that share one can be much slower.
 pub struct CpuScope<'s> {
-    arena: &'s Arena,
-    pool: &'s HostPool,
-    name: &'s Arc<str>,
-    number: u32,
+    bumper: Bumper<'s>,
+    owner: &'s Active,
     brand: Brand<'s>,
 }
 
@@ -171,29 +187,32 @@ impl<'s> CpuScope<'s> {
     /// ```
     #[inline]
     pub fn scope<R>(&mut self, task: impl for<'t> FnOnce(&mut CpuScope<'t>) -> R) -> R {
-        CpuScope { brand: PhantomData, ..*self }.run(false, task)
+        CpuScope { bumper: self.bumper.clone(), owner: self.owner, brand: PhantomData }
+            .run(false, task)
     }
 
-    #[inline]
+    #[inline(always)]
     fn run<R>(mut self, outermost: bool, task: impl FnOnce(&mut Self) -> R) -> R {
-        let (arena, mark, pool) = (self.arena, self.arena.mark(), self.pool);
-        let _rewind = OnExit(|| arena.rewind(mark, outermost, &pool.store().shared().totals));
+        let (arena, mark) = (self.bumper.arena, self.bumper.mark(outermost));
+        let pool = &self.owner.pool;
+        let _rewind = OnExit(move || arena.rewind(mark, outermost, &pool.store().shared().totals));
         task(&mut self)
     }
 
-    #[inline]
+    #[inline(always)]
     fn values<T>(&self, len: usize) -> Result<Values<T>> {
-        let fast = self.arena.bump(len.saturating_mul(size_of::<T>()), align_of::<T>());
-        Ok(Values::new(fast.map_or_else(|| self.place_array::<T>(len), Ok)?, len))
+        let address = match self.bumper.bump(len, size_of::<T>(), align_of::<T>()) {
+            Some(address) => address,
+            None => self.detour(|owner| owner.place_array::<T>(len))?,
+        };
+        Ok(Values::new(address, len))
     }
 
-    #[cold]
-    fn place_array<T>(&self, len: usize) -> Result<usize> {
-        self.place(Request::array::<T>(len, Access::Cpu)?)
-    }
-
-    fn place(&self, request: Request) -> Result<usize> {
-        self.arena.bump_slowly(self.pool, &Request { worker: self.number, ..request })
+    #[inline(always)]
+    fn detour(&self, place: impl FnOnce(&Active) -> Result<usize>) -> Result<usize> {
+        let address = place(self.owner)?;
+        self.bumper.reload();
+        Ok(address)
     }
 }
 
@@ -204,19 +223,23 @@ impl<'s> Allocator<'s> for CpuScope<'s> {
             return Err(Error::Unsupported("a CPU worker's scope serves only Access::Cpu"));
         }
         request.validate()?;
-        let Request { size: len, align, tag, .. } = request.or_tag(self.pool.default_tag());
-        let before = self.arena.used();
+        let Request { size: len, align, tag, .. } = request.or_tag(self.owner.pool.default_tag());
+        let arena = self.bumper.arena;
+        let before = arena.used();
         let address = match len {
             0 => align,
-            _ => self.arena.bump(len, align).map_or_else(|| self.place(request), Ok)?,
+            _ => (self.bumper.bump(len, 1, align))
+                .map_or_else(|| self.detour(|owner| owner.place(request)), Ok)?,
         };
-        let padding = (self.arena.used() - before).saturating_sub(len);
-        Ok(Block(Origin::Bumped { address, len, padding, tag, worker: self.name }))
+        let padding = (arena.used() - before).saturating_sub(len);
+        Ok(Block(Origin::Bumped { address, len, padding, tag, worker: &arena.worker }))
     }
 }
 
 impl fmt::Debug for CpuScope<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("CpuScope").field("worker", self.name).finish_non_exhaustive()
+        f.debug_struct("CpuScope")
+            .field("worker", &self.bumper.arena.worker)
+            .finish_non_exhaustive()
     }
 }

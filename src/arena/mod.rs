@@ -18,7 +18,7 @@ type Brand<'s> = PhantomData<*mut &'s ()>;
 struct OnExit<F: FnMut()>(F);
 
 impl<F: FnMut()> Drop for OnExit<F> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         self.0();
     }
