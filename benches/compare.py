@@ -7,7 +7,7 @@ import argparse
 import json
 import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from plot import dot_plot
@@ -48,7 +48,7 @@ SCALED = {
 @dataclass(frozen=True)
 class Timing:
     ns: float
-    # The slowest round's time over the fastest's.
+    # The slowest round's or run's time over the fastest's.
     spread: float
     samples: int
     p50_ns: int
@@ -84,25 +84,38 @@ def parse(line: str) -> Result:
 
 
 def load(paths: Iterable[Path]) -> dict[str, Row]:
-    rows: dict[str, Row] = {}
+    runs: dict[str, dict[str, list[Result]]] = {}
     for path in paths:
         for number, line in enumerate(path.read_text().splitlines(), 1):
             try:
                 result = parse(line)
             except (ValueError, KeyError, TypeError, ZeroDivisionError) as error:
                 raise ValueError(f"{path}:{number}: not a result: {error!r}") from error
-            if rows.setdefault(result.row, {}).setdefault(result.allocator, result) is not result:
-                raise ValueError(f"{path}:{number}: a second {result.allocator} on {result.row}")
-    if not rows:
+            runs.setdefault(result.row, {}).setdefault(result.allocator, []).append(result)
+    if not runs:
         raise ValueError("there are no results")
-    for name, row in rows.items():
+    for name, row in runs.items():
+        results = [result for each in row.values() for result in each]
         if group_of(name) not in COMPARED | SCALED:
             raise ValueError(f"{name}: unknown group of rows")
-        if len({timing.checksum for timing in timings(row).values()}) > 1:
+        if len({r.outcome.checksum for r in results if isinstance(r.outcome, Timing)}) > 1:
             raise ValueError(f"{name}: the allocators were not given the same requests")
-        if len({result.backend for result in row.values()}) > 1:
+        if len({result.backend for result in results}) > 1:
             raise ValueError(f"{name}: figures from Sim and from a GPU cannot be compared")
-    return rows
+    return {name: {who: median(each) for who, each in row.items()} for name, row in runs.items()}
+
+
+def median(runs: Sequence[Result]) -> Result:
+    """The median run of one allocator on one row, or else its first failure."""
+    timed = []
+    for run in runs:
+        if isinstance(run.outcome, str):
+            return run
+        timed.append(run.outcome)
+    timed.sort(key=lambda timing: timing.ns)
+    middle = timed[len(timed) // 2]
+    spread = max(middle.spread, timed[-1].ns / timed[0].ns)
+    return replace(runs[0], outcome=replace(middle, spread=spread))
 
 
 def group_of(name: str) -> str:
@@ -207,7 +220,7 @@ def notes(rows: dict[str, Row]) -> list[str]:
         text.append("**This run used the simulated backend. It says nothing about a GPU.**")
     text.append(
         "The speed-up is the fastest peer's time over ours. "
-        "A `~` marks a figure whose rounds differed by more than 1.5x."
+        "A `~` marks a figure whose rounds or runs differed by more than 1.5x."
     )
     clocks = [t.clock_ns for row in rows.values() for t in timings(row).values()]
     if clocks:
@@ -251,7 +264,7 @@ def svg(rows: dict[str, Row]) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path, nargs="+", help="files of JSON lines from one run")
+    parser.add_argument("results", type=Path, nargs="+", help="JSON lines from one machine")
     parser.add_argument("--svg", type=Path, help="where to write the plot")
     options = parser.parse_args()
     try:

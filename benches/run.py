@@ -103,13 +103,20 @@ def comma_separated_peers(text: str) -> list[str]:
     return names
 
 
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("filters", nargs="*", help="whole parts of a row's name: `churn`, `device/pair/1`")
     add("--out", type=Path, default=Path(), help="the folder for the results")
     add("--traces", type=Path, default=HERE.parent / "traces", help="the folder of traces")
-    add("--round-ms", type=int, default=25, help="the time bound of one round (default: 25)")
+    add("--round-ms", type=positive, default=25, help="the time bound of one round (default: 25)")
+    add("--runs", type=positive, default=3, help="how often each harness runs (default: 3)")
     add("--sim", action="store_true", help="time the simulated backend, with no peers")
     peers_help = f"`none` for only our side, or some of {','.join(PEERS)}"
     add("--peers", type=comma_separated_peers, default=list(PEERS), help=peers_help)
@@ -135,13 +142,9 @@ def measure(options: argparse.Namespace, inputs: Path, recorder: Recorder) -> st
         return problem
     rows = listing.splitlines()
 
-    def run(name: str, command: Command, its_rows: Sequence[str]) -> None:
-        # About four times what the rows should take, beside the start-up.
-        timeout_s = 30 + len(its_rows) * (1 + options.round_ms / 25)
-        with timed(name):
-            recorder.record(name, its_rows, *execute(command, timeout_s))
-
-    run("stratapool", [*ours, "--backend", recorder.backend, *options.filters], rows)
+    harnesses: list[tuple[str, Command, Sequence[str]]] = [
+        ("stratapool", [*ours, "--backend", recorder.backend, *options.filters], rows)
+    ]
     for peer in [] if options.sim else options.peers:
         its_rows = [row for row in rows if row.startswith(PEERS[peer])]
         if not its_rows:
@@ -154,7 +157,14 @@ def measure(options: argparse.Namespace, inputs: Path, recorder: Recorder) -> st
             if problem:
                 recorder.record(peer, its_rows, "", problem)
                 continue
-        run(peer, [*harness, peer, inputs, round_ms, *its_rows], its_rows)
+        harnesses.append((peer, [*harness, peer, inputs, round_ms, *its_rows], its_rows))
+
+    # They take turns, so that a slow spell of the machine does not fall on one of them alone.
+    for name, command, their_rows in harnesses * options.runs:
+        # About four times what the rows should take, beside the start-up.
+        timeout_s = 30 + len(their_rows) * (1 + options.round_ms / 25)
+        with timed(name):
+            recorder.record(name, their_rows, *execute(command, timeout_s))
     return None
 
 

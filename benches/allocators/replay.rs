@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::fs::File;
 use std::path::Path;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use stratapool::{DeviceBuffer, HostBuffer, PinnedBuffer};
 
@@ -107,6 +107,16 @@ fn vacant<T>(slots: usize) -> Vec<Option<T>> {
 }
 
 impl<M: Machine, E: Entry<M::Backend>> Replayer<'_, M, E> {
+    /// Whole replays, until together they have taken `time`.
+    fn round(&mut self, trace: &Trace, time: Duration) -> Result<Round> {
+        let mut sum = self.pass(trace, &mut Untimed)?;
+        while sum.time < time {
+            let Round { time, operations } = self.pass(trace, &mut Untimed)?;
+            sum = Round { time: sum.time + time, operations: sum.operations + operations };
+        }
+        Ok(sum)
+    }
+
     /// The blocks that the trace leaves live are freed off the clock.
     fn pass(&mut self, trace: &Trace, probe: &mut impl Probe) -> Result<Round> {
         let start = Instant::now();
@@ -152,13 +162,8 @@ pub fn replay<M: Machine>(
     let (device, pinned, pageable) = (vacant(slots), vacant(slots), vacant(slots));
     let mut replayer = Replayer { setup, entry, device, pinned, pageable };
     replayer.pass(trace, &mut Untimed)?;
-    replayer.pass(trace, &mut Untimed)?;
-
-    let deadline = Instant::now() + ROUNDS as u32 * setup.round;
-    let mut rounds = vec![replayer.pass(trace, &mut Untimed)?];
-    while rounds.len() < ROUNDS && Instant::now() < deadline {
-        rounds.push(replayer.pass(trace, &mut Untimed)?);
-    }
+    replayer.round(trace, 2 * setup.round)?;
+    let rounds = (0..ROUNDS).map(|_| replayer.round(trace, setup.round)).collect::<Result<_>>()?;
 
     let mut sampler = Sampler::new(trace.events.len());
     replayer.pass(trace, &mut sampler)?;

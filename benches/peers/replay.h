@@ -60,6 +60,17 @@ class Replayer {
     if (trace.uses('p')) pinned_.emplace(Start::Empty);
   }
 
+  // Whole replays, until together they have taken `time_ns`.
+  Round round(int64_t time_ns) {
+    Untimed untimed;
+    Round sum{0, 0};
+    do {
+      auto const [ns, operations] = pass(untimed);
+      sum = {sum.ns + ns, sum.operations + operations};
+    } while (sum.ns < time_ns);
+    return sum;
+  }
+
   // The blocks that the trace leaves live are freed off the clock.
   template <class Probe>
   Round pass(Probe& probe) {
@@ -113,13 +124,9 @@ Measurement replay(Trace const& trace, Gpu& gpu, int64_t round_ns) {
   Replayer<Peer> replayer(trace, gpu);
   Untimed untimed;
   replayer.pass(untimed);
-  replayer.pass(untimed);
-
+  replayer.round(2 * round_ns);
   Timings timings;
-  int64_t const deadline = now_ns() + ROUNDS * round_ns;
-  do {
-    timings.rounds.push_back(replayer.pass(untimed));
-  } while (timings.rounds.size() < ROUNDS && now_ns() < deadline);
+  while (timings.rounds.size() < ROUNDS) timings.rounds.push_back(replayer.round(round_ns));
 
   Sampler sampler(trace.events.size());
   replayer.pass(sampler);
