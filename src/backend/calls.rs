@@ -93,7 +93,7 @@ impl Calls {
 }
 
 #[derive(Default)]
-pub struct CallLog([(AtomicU64, AtomicU64); ALL.len()]);
+pub(crate) struct CallLog([(AtomicU64, AtomicU64); ALL.len()]);
 
 impl CallLog {
     pub fn note<R>(&self, call: Call, make: impl FnOnce() -> R) -> R {

@@ -10,7 +10,7 @@ const POISON: u8 = 0xFF;
 /// A block and its guards. The kernel has the same layout.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub struct Job {
+pub(crate) struct Job {
     pub address: usize,
     pub len: usize,
     /// The sizes of the guards.
@@ -22,7 +22,7 @@ pub struct Job {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u64)]
-pub enum Step {
+pub(crate) enum Step {
     /// Writes the guards.
     Paint,
     VerifyGuards,
@@ -33,7 +33,7 @@ pub enum Step {
 }
 
 /// Bytes of one guard, or of the poison, that had changed. They have been mended.
-pub struct Finding {
+pub(crate) struct Finding {
     pub job: Job,
     /// The lowest address among them.
     pub first: usize,
@@ -41,7 +41,7 @@ pub struct Finding {
 }
 
 /// Runs jobs on one device's memory.
-pub trait Inspector: Send + Sync {
+pub(crate) trait Inspector: Send + Sync {
     /// Queues a step on `stream`, or with none runs it now, apart from every stream of the program.
     ///
     /// # Safety

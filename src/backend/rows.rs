@@ -2,7 +2,7 @@
 
 /// Where rows lie in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Rows {
+pub(crate) struct Rows {
     pub address: usize,
     /// The bytes from the start of one row to the start of the next.
     pub pitch: usize,
@@ -10,7 +10,7 @@ pub struct Rows {
 
 /// How many rows there are, and the bytes of each that count.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Shape {
+pub(crate) struct Shape {
     pub width: usize,
     pub height: usize,
 }

@@ -5,11 +5,11 @@ use crate::error::Result;
 
 /// A page of physical memory, which has no address until it is mapped.
 #[derive(Debug)]
-pub struct Page(pub u64);
+pub(crate) struct Page(pub u64);
 
 /// The kinds of memory that come with an address of their own, and go back only whole.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Segment {
+pub(crate) enum Segment {
     Plain,
     WriteCombined,
     /// Pinned memory by the quick route: huge pages of the system's, registered with the driver.
@@ -17,7 +17,7 @@ pub enum Segment {
 }
 
 /// One kind of memory: a device's, pinned, or pageable. Calls may be slow, and come one at a time.
-pub trait Source: Send + Sync {
+pub(crate) trait Source: Send + Sync {
     /// No request above this can ever succeed.
     fn capacity(&self) -> usize;
     /// How much address space to reserve at first.

@@ -10,8 +10,10 @@ use cudarc::driver::DeviceRepr;
 use super::queue::Queue;
 use super::watcher::Watch;
 use super::{DeviceArray, PinnedArray};
-use crate::backend::{Backend, Capture, Fence, StreamToken};
-use crate::error::{Error, Result};
+use crate::backend::{Backend, Fence, StreamToken};
+#[cfg(doc)]
+use crate::error::Error;
+use crate::error::Result;
 use crate::order::{Intent, Proof, Use};
 use crate::store::Lease;
 
@@ -132,9 +134,7 @@ impl<S, D> Transfer<S, D> {
         block.shared().birth.check()?;
         let driver = block.shared().driver.as_ref().expect("device memory has a driver");
         let raw = driver.identify(stream.stream())?;
-        if !matches!(driver.capture(raw)?, Capture::Off) {
-            return Err(Error::Unsupported("a graph cannot wait for a transfer outside it"));
-        }
+        driver.check_running(raw, "a graph cannot wait for a transfer outside it")?;
         self.fence.hold_back(raw)?;
         // The work comes after this call, so even a borrowed stream is fenced only at the free.
         block.begin(Use { stream: raw, intent: Intent::Unordered, proof: Proof::Lazy(stream) })?;

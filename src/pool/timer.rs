@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Pool;
-use crate::backend::{Backend, Capture, Stopwatch};
+use crate::backend::{Backend, Stopwatch};
 use crate::error::{Error, Result};
 
 /// The times of a section that has been queued and may not have run yet, from [`Pool::time`].
@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 pub struct Timer(Box<dyn Stopwatch>);
 
 /// How long a section of a stream's work waited, and how long it took.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Timing {
@@ -56,10 +56,8 @@ impl<B: Backend> Pool<B> {
         if raw.context != driver.context() {
             return Err(Error::WrongContext);
         }
-        let check_running = || match driver.capture(raw)? {
-            Capture::Off => Ok(()),
-            _ => Err(Error::Unsupported("captured work does not run: time the graph's launch")),
-        };
+        let check_running =
+            || driver.check_running(raw, "captured work does not run: time the graph's launch");
         check_running()?;
         let mut stopwatch = driver.stopwatch(raw)?;
         let outcome = section();

@@ -1,0 +1,146 @@
+//! What the pool needs of a device: events, captures, copies and fills.
+
+use std::any::Any;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::inspect::Inspector;
+use super::{AnyStream, CallLog, RawStream, Rows, Shape, Source};
+use crate::error::{Error, Result};
+use crate::sync::Ordering;
+use crate::sync::unmodelled::AtomicBool;
+
+/// Whether a stream's work runs, or is being recorded into a graph.
+pub(crate) enum Capture {
+    Off,
+    On(Arc<Graph>),
+    /// Any call on the stream would fail, or would break another stream's capture.
+    Blocked,
+}
+
+/// A graph that is, or was, being captured.
+pub(crate) struct Graph {
+    pub id: u64,
+    gone: AtomicBool,
+}
+
+impl Graph {
+    pub fn new(id: u64) -> Arc<Self> {
+        Arc::new(Self { id, gone: AtomicBool::new(false) })
+    }
+
+    /// Whether the graph and its executables are destroyed, and their last launch has finished.
+    pub fn is_gone(&self) -> bool {
+        self.gone.load(Ordering::Acquire)
+    }
+
+    pub fn mark_gone(&self) {
+        self.gone.store(true, Ordering::Release);
+    }
+}
+
+/// An event. It goes back to its driver when the last clone drops.
+pub(crate) type Fence = Arc<dyn Event>;
+
+/// A mark in a stream, passed once the work queued before it has run.
+pub(crate) trait Event: Any + Send + Sync {
+    fn record(&self, stream: RawStream) -> Result<()>;
+    fn has_passed(&self) -> Result<bool>;
+    /// Makes the stream's later work wait for the mark. The host goes on.
+    fn hold_back(&self, stream: RawStream) -> Result<()>;
+    /// Blocks the host until the mark has passed.
+    fn wait(&self) -> Result<()>;
+    /// Says that the host is about to poll for the mark. Only a simulated stream needs telling.
+    fn expedite(&self) {}
+    /// Keeps the event from being reused, because it may have been recorded in a capture.
+    fn discard(&self) {}
+}
+
+/// Times a section of one stream's work.
+pub(crate) trait Stopwatch: Send + Sync {
+    /// Ends the section after the work queued so far.
+    fn stop(&mut self, stream: RawStream) -> Result<()>;
+    /// How long the stream took to get to the section, and then through it. `None` if it has not, and
+    /// the host is not to `wait`.
+    fn read(&self, wait: bool) -> Result<Option<[Duration; 2]>>;
+}
+
+/// One device of a backend. No method changes the calling thread's context or breaks a capture.
+pub(crate) trait Driver: Any + Send + Sync {
+    fn ordinal(&self) -> usize;
+    /// The [`RawStream::context`] of this device's own streams.
+    fn context(&self) -> usize;
+    fn log(&self) -> &CallLog;
+
+    fn device_memory(self: Arc<Self>) -> Box<dyn Source>;
+    fn pinned_memory(self: Arc<Self>) -> Box<dyn Source>;
+    /// What checked mode needs for this device's memory. It may wait for the GPU.
+    fn inspector(self: Arc<Self>) -> Result<Box<dyn Inspector>>;
+
+    /// Names a stream of this backend, which may be another device's.
+    fn identify(&self, stream: &dyn Any) -> Result<RawStream>;
+    /// Drops what may be the last reference to a stream.
+    fn let_go(&self, stream: Box<dyn AnyStream>);
+    fn capture(&self, stream: RawStream) -> Result<Capture>;
+    /// Fails, as unsupported for this reason, unless the stream's work runs.
+    fn check_running(&self, stream: RawStream, otherwise: &'static str) -> Result<()> {
+        match self.capture(stream)? {
+            Capture::Off => Ok(()),
+            _ => Err(Error::Unsupported(otherwise)),
+        }
+    }
+    /// An event for streams of `context`. Until it is recorded it may stand for any earlier work.
+    /// One that is `for_capture` is never reused, since querying it could break a capture.
+    fn event(&self, context: usize, for_capture: bool) -> Result<Fence>;
+
+    /// Queues zeroing.
+    ///
+    /// # Safety
+    ///
+    /// The range is device memory that the stream may write until the work has run.
+    unsafe fn zero(&self, stream: RawStream, address: usize, len: usize) -> Result<()>;
+
+    /// Queues a copy. Pageable memory is done with when this returns.
+    ///
+    /// # Safety
+    ///
+    /// The stream may read the one range and write the other until the work has run.
+    unsafe fn copy(&self, stream: RawStream, to: usize, from: usize, len: usize) -> Result<()>;
+
+    /// Queues zeroing of rows, and not of what lies between them.
+    ///
+    /// # Safety
+    ///
+    /// As for [`zero`](Self::zero), for each row.
+    unsafe fn zero_rows(&self, stream: RawStream, to: Rows, shape: Shape) -> Result<()> {
+        // SAFETY: the caller vouches for each row.
+        let row = |y| unsafe { self.zero(stream, to.at(0, y).address, shape.width) };
+        (0..shape.height).try_for_each(row)
+    }
+
+    /// Queues a copy of rows, and not of what lies between them.
+    ///
+    /// # Safety
+    ///
+    /// As for [`copy`](Self::copy), for each row.
+    unsafe fn copy_rows(
+        &self,
+        stream: RawStream,
+        to: Rows,
+        from: Rows,
+        shape: Shape,
+    ) -> Result<()> {
+        // SAFETY: the caller vouches for each row.
+        let row = |(to, from)| unsafe { self.copy(stream, to, from, shape.width) };
+        shape.pairs(to, from).try_for_each(row)
+    }
+
+    /// Begins a section after the work queued so far, on one of this device's own streams.
+    fn stopwatch(&self, stream: RawStream) -> Result<Box<dyn Stopwatch>>;
+
+    /// Blocks until the stream's work has run: the last resort, where a fence has failed.
+    fn synchronize(&self, stream: RawStream) -> Result<()>;
+
+    /// Whether copies treat this host address as pinned, whoever pinned it.
+    fn is_pinned(&self, address: usize) -> bool;
+}
