@@ -1,4 +1,4 @@
-//! A pool's configuration, from code and from the environment.
+//! A pool's configuration.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::diagnose::EndHook;
 use super::modes::Choices;
+use super::variables::{parse_duration, parse_mode, variable};
 use super::{HostPool, Inner, Pool};
 use crate::backend::{Backend, Source};
 use crate::error::{Error, Result};
@@ -21,6 +22,16 @@ const LARGE_PAGE: usize = 8 << 20;
 const PLENTY: usize = 8 << 30;
 
 /// The configuration of a [`Pool`], from [`Pool::builder`].
+///
+/// ```
+/// use stratapool::prelude::*;
+///
+/// let pool = Pool::builder().pinned_limit(4 << 20).build(Sim::new())?;
+/// let Err(Error::OutOfMemory(figures)) = pool.pinned().zeros::<u8>(5 << 20) else { panic!() };
+/// assert!(figures.at_limit);
+/// assert!(pool.pinned().zeros::<u8>(4 << 20).is_ok());
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Builder {
@@ -167,36 +178,4 @@ impl Builder {
     ) -> Result<Option<T>> {
         if set.is_some() || !self.reads_env { Ok(set) } else { variable(name, parse) }
     }
-}
-
-/// The value of `STRATAPOOL_{name}`, unless it is empty.
-pub(super) fn variable<T>(name: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
-    let name = format!("STRATAPOOL_{name}");
-    let value = std::env::var_os(&name).unwrap_or_default();
-    // Files of variables often keep the quotes that a shell would take off.
-    let text = value.to_string_lossy();
-    let text = text.trim().trim_matches(['"', '\'']);
-    let parsed = (!text.is_empty()).then(|| parse(text)).transpose();
-    parsed.map_err(|error| Error::Config(format!("{name}: {error}").into()))
-}
-
-fn parse_mode(text: &str) -> Result<HeapMode> {
-    match text.to_ascii_lowercase().as_str() {
-        "auto" => Ok(HeapMode::Auto),
-        "pages" => Ok(HeapMode::Pages),
-        "segments" => Ok(HeapMode::Segments),
-        _ => Err(Error::Config(format!("{text:?} is not auto, pages or segments").into())),
-    }
-}
-
-fn parse_duration(text: &str) -> Result<Duration> {
-    let lower = text.to_ascii_lowercase();
-    let units = [("ms", 1e-3), ("s", 1.0), ("sec", 1.0), ("min", 60.0)];
-    let seconds = units.into_iter().find_map(|(unit, seconds)| {
-        Some(lower.strip_suffix(unit)?.trim_end().parse::<f64>().ok()? * seconds)
-    });
-    let duration =
-        seconds.or((text == "0").then_some(0.0)).and_then(|s| Duration::try_from_secs_f64(s).ok());
-    duration
-        .ok_or_else(|| Error::Config(format!("{text:?} is not a time, such as 500ms or 2s").into()))
 }

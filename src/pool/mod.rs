@@ -7,6 +7,7 @@ mod host;
 mod modes;
 mod pinned;
 mod timer;
+mod variables;
 mod warm;
 
 use std::fmt;
@@ -95,11 +96,13 @@ impl<B: Backend> Pool<B> {
     }
 
     /// A scratch arena of pageable memory. It holds nothing until it is first used.
+    #[must_use]
     pub fn cpu_worker(&self, name: impl Into<Arc<str>>) -> CpuWorker {
         self.host().worker(name)
     }
 
     /// A scratch arena of device memory on `stream`, and of pinned staging.
+    #[must_use]
     pub fn gpu_worker(&self, name: impl Into<Arc<str>>, stream: &Arc<B::Stream>) -> GpuWorker<B> {
         GpuWorker::new(self.clone(), name.into(), stream.clone())
     }
@@ -142,7 +145,7 @@ impl<B: Backend> Pool<B> {
     ///
     /// # Errors
     ///
-    /// If the devices cannot be peers.
+    /// If the devices cannot be peers, or the driver fails.
     pub fn allow_peer(&self, peer: &B) -> Result<()> {
         self.inner.device.shared().birth.check()?;
         self.inner.device.heap.backing().add_peer(&*peer.driver())

@@ -4,8 +4,8 @@
 use std::path::{Path, PathBuf};
 use std::sync::Once;
 
-use super::builder::variable;
-use crate::error::{Error, Result};
+use super::variables::{parse_switch, path_variable, variable};
+use crate::error::Result;
 use crate::process::Birth;
 use crate::watch::{Modes, Recorder, warn};
 
@@ -22,13 +22,10 @@ impl Choices {
         let checked = switch(self.checked, "CHECKED")?;
         let pass_through = switch(self.pass_through, "PASS_THROUGH")?;
         // Last, so that a pool which cannot be built empties no file.
-        let recorder = match (&self.trace, trace_variable()) {
-            (Some(path), _) => Some(Recorder::open(path, Birth::now())?),
-            (None, Some(path)) => Some(
-                Recorder::open(&path, Birth::now())
-                    .map_err(|error| Error::Config(format!("STRATAPOOL_TRACE: {error}").into()))?,
-            ),
-            (None, None) => None,
+        let open = |path: &Path| Recorder::open(path, Birth::now());
+        let recorder = match &self.trace {
+            Some(path) => Some(open(path)?),
+            None => path_variable("TRACE", open)?,
         };
         Ok(Modes { recorder, checked, pass_through })
     }
@@ -43,17 +40,6 @@ impl Choices {
     }
 }
 
-fn trace_variable() -> Option<PathBuf> {
-    let value = std::env::var_os("STRATAPOOL_TRACE")?;
-    let bare = value.to_str().map(|text| Path::new(text.trim().trim_matches(['"', '\''])));
-    Some(bare.unwrap_or(value.as_ref()).to_owned()).filter(|path| !path.as_os_str().is_empty())
-}
-
 fn switch(set: Option<bool>, name: &str) -> Result<bool> {
-    let parse = |text: &str| match text.to_ascii_lowercase().as_str() {
-        "1" | "true" | "on" | "yes" => Ok(true),
-        "0" | "false" | "off" | "no" => Ok(false),
-        _ => Err(Error::Config(format!("{text:?} is not 1 or 0").into())),
-    };
-    set.map_or_else(|| Ok(variable(name, parse)?.unwrap_or(false)), Ok)
+    set.map_or_else(|| Ok(variable(name, parse_switch)?.unwrap_or(false)), Ok)
 }
