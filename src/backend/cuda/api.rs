@@ -267,3 +267,37 @@ impl Drop for Entered {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::mem::offset_of;
+
+    use cudarc::driver::sys::{CUDA_MEMCPY2D, CUmemAccessDesc, CUmemAllocationProp, CUmemLocation};
+
+    use super::*;
+
+    macro_rules! same_layout {
+        ($ours:ty, $theirs:ty $(, $($our:ident).+ = $($their:ident).+)*) => {
+            assert_eq!(std::alloc::Layout::new::<$ours>(), std::alloc::Layout::new::<$theirs>());
+            $(assert_eq!(offset_of!($ours, $($our).+), offset_of!($theirs, $($their).+));)*
+        };
+    }
+
+    /// cudarc's types are generated from `cuda.h`.
+    #[test]
+    fn structs_are_laid_out_as_in_the_header() {
+        same_layout! { Location, CUmemLocation, kind = type_ }
+        same_layout! { Grant, CUmemAccessDesc, location = location, flags = flags }
+        same_layout! {
+            PageProperties, CUmemAllocationProp, kind = type_, handle_types = requestedHandleTypes,
+            location = location, win32_metadata = win32HandleMetaData,
+            compression = allocFlags.compressionType, rdma_capable = allocFlags.gpuDirectRDMACapable
+        }
+        same_layout! {
+            Copy2d, CUDA_MEMCPY2D, width = WidthInBytes, height = Height,
+            from.x = srcXInBytes, from.y = srcY, from.kind = srcMemoryType, from.host = srcHost,
+            from.address = srcDevice, from.array = srcArray, from.pitch = srcPitch,
+            to.x = dstXInBytes, to.kind = dstMemoryType, to.address = dstDevice, to.pitch = dstPitch
+        }
+    }
+}
