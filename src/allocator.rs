@@ -16,6 +16,8 @@ use crate::store::{Lease, queue_fenced};
 /// A source of memory whose blocks may live for `'a`: `'static` for a pool, and the scope's own
 /// lifetime for scratch.
 ///
+/// Only this crate makes blocks, so an allocator of your own wraps one of its.
+///
 /// ```
 /// use stratapool::prelude::*;
 ///
@@ -48,11 +50,44 @@ pub trait Allocator<'a> {
     fn allocate(&self, request: Request<'_>) -> Result<Block<'a>>;
 }
 
+/// So that `impl Allocator` takes a scope as its closure gets it, or a boxed `dyn Allocator`.
+macro_rules! forward {
+    ($($pointer:ty),*) => {$(
+        impl<'a, A: Allocator<'a> + ?Sized> Allocator<'a> for $pointer {
+            #[inline(always)]
+            fn allocate(&self, request: Request<'_>) -> Result<Block<'a>> {
+                (**self).allocate(request)
+            }
+        }
+    )*};
+}
+
+forward!(&A, &mut A, Box<A>, Arc<A>);
+
 /// Bytes that are yours until this drops, or for scratch until its scope ends.
 ///
 /// The drop never waits for the GPU. Work on a device block's own stream may still be queued then.
 /// For work on any other stream, and for all work on pinned memory, call
 /// [`record_stream`](Self::record_stream).
+///
+/// ```
+/// use stratapool::prelude::*;
+///
+/// let sim = Sim::new();
+/// let (home, other) = (sim.new_stream(), sim.new_stream());
+/// let pool = Pool::builder().build(sim)?;
+/// let block = pool.allocate(Request::new(4096, Access::gpu(&home)))?;
+///
+/// let busy = other.hold()?; // stands for a kernel that is given `block.address()`
+/// block.record_stream(&other)?;
+/// drop(block);
+/// assert_eq!(pool.stats().device.pending_bytes, 4096);
+/// drop(busy);
+/// other.synchronize()?;
+/// assert_eq!(pool.stats().device.pending_bytes, 0);
+/// # Ok::<(), Error>(())
+/// ```
+#[must_use = "a block is freed when it drops"]
 pub struct Block<'a>(pub(crate) Origin<'a>);
 
 pub(crate) enum Origin<'a> {
@@ -98,14 +133,20 @@ impl<'a> Block<'a> {
         Self(Origin::Leased(Held::Owned(lease)))
     }
 
-    /// Allocates `len` values of `T` for a typed buffer. Every typed constructor starts here.
+    /// Allocates `len` values of `T` for a typed buffer.
     #[inline(always)]
     pub(crate) fn array<T>(
         from: &impl Allocator<'a>,
         access: Access,
         len: usize,
     ) -> Result<Held<'a>> {
-        match from.allocate(Request::array::<T>(len, access)?)?.0 {
+        from.allocate(Request::array::<T>(len, access)?)?.into_held()
+    }
+
+    /// Every typed buffer starts here.
+    #[inline(always)]
+    pub(crate) fn into_held(self) -> Result<Held<'a>> {
+        match self.0 {
             Origin::Leased(held) => Ok(held),
             Origin::Bumped { .. } => Err(Error::Unsupported("CPU scratch is handed out as slices")),
         }

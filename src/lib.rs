@@ -1,8 +1,32 @@
 #![doc = include_str!("../README.md")]
 //!
+//! # Features
+//!
+//! | feature | adds |
+//! | --- | --- |
+//! | `serde` | `Serialize` for statistics and reports |
+//! | `cli` | the `stratapool` command, and `serde` |
+//!
+//! # What is stable
+//!
+//! Later versions keep these working:
+//!
+//! - Every public item of this crate, and the field names that `serde` writes.
+//! - The `STRATAPOOL_*` variables, and the trace format.
+//! - The command's arguments, exit codes and JSON fields.
+//! - The C header, also for programs that are compiled already, and the Python package's names that
+//!   have no leading underscore.
+//!
+//! They may add items, variants, fields and columns. They may change any text that is meant for
+//! people, the order of an enum's variants, where blocks are placed, how much is cached, and which
+//! driver calls are made.
+//!
+//! cudarc 0.19, bytemuck 1 and, with its feature, serde 1 are the only dependencies whose types and
+//! traits show in the interface. A move to cudarc 0.20 would be a breaking release.
+//!
 //! # Layers
 //!
-//! Each uses only those below it.
+//! The modules of a row use only each other and those below.
 //!
 //! | modules | job |
 //! | --- | --- |
@@ -13,8 +37,10 @@
 //! | `store` | one kind of memory, shared out in lanes; limits and statistics |
 //! | `watch` | recordings, and what checked mode has found |
 //! | `heap`, `order` | pages and segments; who may touch what, and when |
+//! | `request` | what is asked of an allocator |
 //! | `backend` | the only code that calls a driver: `Cuda` or `Sim` |
-//! | `range`, `sync`, `process` | the range allocator, locks, forks and exit |
+//! | `range`, `size`, `sync`, `process` | the range allocator, sizes as text, locks, forks and exit |
+//! | `error`, `stats`, `residency` | plain data |
 //!
 //! The host pool and the CPU arena have no backend, which is why their memory is never pinned.
 //!
@@ -28,6 +54,8 @@
 //! - **Fence**: an event that shows when the work queued before it has run.
 //! - **Stamp**: the *epoch* of its stream in which a range was freed. A fence ends an epoch.
 //! - **Pressure**: the state of a request that the limit or the driver allows no new memory.
+#![warn(missing_debug_implementations, clippy::missing_errors_doc)]
+#![warn(clippy::exhaustive_enums, clippy::exhaustive_structs)]
 
 #[cfg(not(target_pointer_width = "64"))]
 compile_error!("CUDA needs a 64-bit target");

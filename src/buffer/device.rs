@@ -18,6 +18,21 @@ pub type DeviceBuffer<T, B = Cuda> = DeviceArray<'static, T, B>;
 ///
 /// It can be passed wherever cudarc takes a `DevicePtr`, a `DevicePtrMut` or a kernel's argument. The
 /// pool orders its uses across streams. Dropping it waits for nothing.
+///
+/// ```
+/// use stratapool::prelude::*;
+///
+/// let sim = Sim::new();
+/// let (a, b) = (sim.new_stream(), sim.new_stream());
+/// let pool = Pool::builder().build(sim)?;
+///
+/// let mut values = pool.device(&a).copy_of(&[1, 2, 0, 0])?;
+/// let (front, mut back) = values.split_at_mut(2);
+/// back.copy_from(&front, &b)?; // runs after the upload on `a`
+/// drop((front, back));
+/// assert_eq!(values.to_vec()?, [1, 2, 1, 2]);
+/// # Ok::<(), Error>(())
+/// ```
 pub struct DeviceArray<'a, T, B = Cuda> {
     pub(crate) view: DeviceView<'a, T, B>,
     /// A part of a buffer can be written, so `T` must not vary.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::view::within;
 use super::{DeviceArray, OnStream};
-use crate::allocator::{Allocator, Held, Origin};
+use crate::allocator::{Allocator, Held};
 use crate::backend::Backend;
 use crate::backend::cuda::Cuda;
 use crate::error::{Error, Result};
@@ -70,10 +70,7 @@ impl<'a, T, B: Backend> PitchedArray<'a, T, B> {
         let pitch = row.size.next_multiple_of(align);
         let size = pitch.checked_mul(height).filter(|&size| size <= isize::MAX as usize);
         let size = size.ok_or(Error::LengthOverflow { len: height, element_size: pitch })?;
-        let Origin::Leased(block) = from.allocate(Request::new(size, access).align(align))?.0
-        else {
-            return Err(Error::Unsupported("CPU scratch is handed out as slices"));
-        };
+        let block = from.allocate(Request::new(size, access).align(align))?.into_held()?;
         Ok(Self::writing(PitchedView::new(block, width, height, pitch)))
     }
 

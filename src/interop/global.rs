@@ -77,8 +77,9 @@ impl Builder {
     ///
     /// [`Error::Config`], if the pool has been made already or a variable's value cannot be used.
     pub fn build_global(self, context: &Arc<CudaContext>) -> Result<Pool> {
-        match install(self, context)? {
-            (pool, true) => Ok(pool.clone()),
+        // A pool that is built in vain would still empty its trace's file, and call its hook.
+        match find(context).is_err().then(|| install(self, context)).transpose()? {
+            Some((pool, true)) => Ok(pool.clone()),
             _ => Err(Error::Config(
                 "the context's global pool is in use already: configure it before its first use"
                     .into(),
@@ -89,8 +90,6 @@ impl Builder {
 
 /// cudarc's allocating calls, served by the [`global`] pool of the stream's context. The trait is
 /// sealed.
-///
-/// Each fails as [`Allocator::allocate`](crate::Allocator::allocate) does, or with the copy's error.
 ///
 /// ```no_run
 /// use stratapool::cudarc::driver::{CudaContext, DriverError};
@@ -103,6 +102,12 @@ impl Builder {
 /// assert_eq!(*stream.pooled_dtoh(&output)?.read()?, [1.0, 2.0]); // was clone_dtoh
 /// # Ok::<(), DriverError>(())
 /// ```
+///
+/// # Errors
+///
+/// Each fails as [`global`] or [`Allocator::allocate`](crate::Allocator::allocate) does, or with the
+/// copy's error.
+#[expect(clippy::missing_errors_doc, reason = "one section serves them all")]
 pub trait PooledStream: sealed::Sealed {
     /// For `alloc`.
     ///

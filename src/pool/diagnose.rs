@@ -27,6 +27,7 @@ impl<B: Backend> Pool<B> {
     /// assert_eq!((top.name.as_str(), top.live_bytes), ("weights", 4000));
     /// # Ok::<(), Error>(())
     /// ```
+    #[must_use = "a report is not printed until it is displayed"]
     pub fn report(&self) -> Report {
         self.inner.report(false)
     }
@@ -75,6 +76,7 @@ impl<B: Backend> Pool<B> {
 
 impl HostPool {
     /// Who holds the pool's memory: see [`Pool::report`].
+    #[must_use = "a report is not printed until it is displayed"]
     pub fn report(&self) -> MemoryReport {
         MemoryReport::new(&self.subject())
     }

@@ -103,6 +103,7 @@ impl HostPool {
     }
 
     /// A scratch arena for one CPU worker. It holds nothing until it is first used.
+    #[must_use]
     pub fn worker(&self, name: impl Into<Arc<str>>) -> CpuWorker {
         CpuWorker::new(self.clone(), name.into())
     }
