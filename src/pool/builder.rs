@@ -150,6 +150,8 @@ impl Builder {
         };
 
         let modes = self.modes.resolve()?;
+        // Each block is then a segment, and peers are let into those in another way than into pages.
+        let mode = if modes.pass_through { HeapMode::Segments } else { mode };
         let host = HostPool::with_modes(&modes);
         let store = |residency, source: Box<dyn Source>, page, limit| {
             let (heap, roster) =
