@@ -5,7 +5,11 @@
 mod common;
 
 use std::cell::RefCell;
+use std::pin::Pin;
 use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Wake, Waker};
 
 use common::*;
 use stratapool::prelude::*;
@@ -148,6 +152,22 @@ fn thread_local_destructors_and_panics_free_everything<R: Rig>(rig: &R) {
     );
 }
 
+/// Whether `body` returns true in a forked child. A hang there counts as false.
+#[cfg(unix)]
+fn holds_in_a_fork(body: impl FnOnce() -> bool) -> bool {
+    // SAFETY: the child leaves through `_exit`, and takes no lock that another thread could hold.
+    // The parent waits for its own child.
+    unsafe {
+        let (child, mut status) = (libc::fork(), -1);
+        if child == 0 {
+            libc::alarm(20);
+            let held = std::panic::catch_unwind(std::panic::AssertUnwindSafe(body));
+            libc::_exit((!held.unwrap_or(false)).into());
+        }
+        (libc::waitpid(child, &mut status, 0), status) == (child, 0)
+    }
+}
+
 #[cfg(unix)]
 fn a_forked_child_calls_no_driver<R: Rig>(rig: &R) {
     let (pool, stream) = (rig.pool(), rig.stream());
@@ -155,35 +175,85 @@ fn a_forked_child_calls_no_driver<R: Rig>(rig: &R) {
         pool.device(&stream).copy_of(&[1_u8, 2]).unwrap(),
         pool.pinned().copy_of(&[3_u8]).unwrap(),
     );
-    let (mut worker, calls) = (pool.gpu_worker("gpu", &stream), pool.backend().calls());
-    // SAFETY: the child leaves through `_exit`, and takes no lock that another thread could hold.
-    match unsafe { libc::fork() } {
-        0 => {
-            let knows = buffer.residency() == Residency::Device { ordinal: 0 }
-                && buffer.allocation().requested_bytes == 2;
-            let refusals = [
-                buffer.to_vec().err(),
-                pinned.read().err(),
-                pool.device(&stream).zeros::<u8>(1).err(),
-                worker.scope(|scratch| scratch.staging().zeros::<u8>(1).err()),
-                pool.trim().err(),
-            ];
-            let backend = pool.backend().clone();
-            drop((buffer, pinned, worker, pool));
-            let is_right = knows
-                && refusals.iter().all(|refusal| *refusal == Some(Error::Forked))
-                && backend.calls() == calls
-                && HostPool::new().zeros::<u8>(1).is_ok();
-            // SAFETY: this is how a forked child ends.
-            unsafe { libc::_exit((!is_right).into()) }
-        }
-        child => {
-            let mut status = -1;
-            // SAFETY: the child is ours.
-            assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
-            assert_eq!((buffer.to_vec().unwrap(), pinned.read().unwrap()[0]), (vec![1, 2], 3));
+    let (worker, calls) = (pool.gpu_worker("gpu", &stream), pool.backend().calls());
+    let mut things = Some((buffer, pinned, worker, pool));
+    assert!(holds_in_a_fork(|| {
+        let (buffer, pinned, mut worker, pool) = things.take().unwrap();
+        let knows = buffer.residency() == Residency::Device { ordinal: 0 }
+            && buffer.allocation().requested_bytes == 2;
+        let refusals = [
+            buffer.to_vec().err(),
+            pinned.read().err(),
+            pool.device(&stream).zeros::<u8>(1).err(),
+            worker.scope(|scratch| scratch.staging().zeros::<u8>(1).err()),
+            pool.trim().err(),
+        ];
+        let backend = pool.backend().clone();
+        drop((buffer, pinned, worker, pool));
+        knows
+            && refusals.iter().all(|refusal| *refusal == Some(Error::Forked))
+            && backend.calls() == calls
+            && HostPool::new().zeros::<u8>(1).is_ok()
+    }));
+    let (buffer, pinned, ..) = things.unwrap();
+    assert_eq!((buffer.to_vec().unwrap(), pinned.read().unwrap()[0]), (vec![1, 2], 3));
+}
+
+/// A trim holds an idle arena's lock for a moment, and a fork at that moment leaves it held for good.
+#[test]
+#[cfg(unix)]
+fn an_inherited_cpu_worker_refuses_and_does_not_hang() {
+    let pool = HostPool::new();
+    let (mut worker, is_over) = (pool.worker("cpu"), AtomicBool::new(false));
+    let mut scratch = || worker.scope(|scratch| scratch.zeros::<u8>(1).map(drop));
+    scratch().unwrap();
+    // With no trim yet, the arena has a chunk that it could serve from.
+    assert!(holds_in_a_fork(|| scratch() == Err(Error::Forked)));
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_over.load(Ordering::Relaxed) {
+                pool.trim().unwrap();
+            }
+        });
+        let all_refuse = (0..100).all(|_| holds_in_a_fork(|| scratch() == Err(Error::Forked)));
+        is_over.store(true, Ordering::Relaxed);
+        assert!(all_refuse);
+    });
+    scratch().unwrap();
+}
+
+#[test]
+#[cfg(unix)]
+fn a_forked_child_wakes_its_own_futures_and_not_its_parents() {
+    struct Flag(AtomicBool);
+
+    impl Wake for Flag {
+        fn wake(self: Arc<Self>) {
+            self.0.store(true, Ordering::SeqCst);
         }
     }
+
+    // Starts a transfer that is pending, and gives the step that lets it finish and be woken.
+    let start = || {
+        let (sim, flag) = (Sim::new(), Arc::new(Flag(false.into())));
+        let (stream, pool) = (sim.new_stream(), Pool::builder().build(sim).unwrap());
+        let (from, to) = (pool.pinned().zeros::<u8>(1), pool.device(&stream).zeros(1));
+        let hold = stream.hold().unwrap();
+        let mut transfer = Transfer::upload(from.unwrap(), to.unwrap(), &stream).unwrap();
+        let waker = Waker::from(flag.clone());
+        assert!(Pin::new(&mut transfer).poll(&mut Context::from_waker(&waker)).is_pending());
+        (flag.clone(), move || {
+            drop(hold);
+            eventually("the wake", || flag.0.load(Ordering::SeqCst));
+            transfer.is_done() == Ok(true)
+        })
+    };
+    // The parent's thread is at work, in and out of its lock, during every fork.
+    let (parents, finish) = start();
+    for _ in 0..100 {
+        assert!(holds_in_a_fork(|| start().1() && !parents.0.load(Ordering::SeqCst)));
+    }
+    assert!(finish());
 }
 
 #[cfg(unix)]

@@ -6,19 +6,21 @@
 #![forbid(unsafe_code)]
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use crate::backend::Fence;
 use crate::process::{PerProcess, before_exit};
-use crate::sync::unmodelled::{Condvar, Mutex};
 
 /// The pause between rounds is a sixteenth of the time since the latest watch began, within these.
 const PAUSE: (Duration, Duration) = (Duration::from_micros(10), Duration::from_millis(1));
 const LINGER: Duration = Duration::from_secs(1);
 
 /// The inbox, and the signal that something has arrived in it.
+///
+/// They are not `parking_lot`'s, which lists all sleeping threads in one table. A fork would leave this
+/// thread listed there, and the child's own would then follow pointers into its dead stack.
 static MAIL: PerProcess<(Mutex<Inbox>, Condvar)> = PerProcess::new();
 
 #[derive(Default)]
@@ -41,7 +43,7 @@ impl Watch {
     pub(super) fn new(fence: Fence, waker: Waker) -> Self {
         let entry = Arc::new(Entry { fence, waker });
         let (inbox, arrived) = MAIL.get();
-        let mut inbox = inbox.lock();
+        let mut inbox = inbox.lock().unwrap_or_else(PoisonError::into_inner);
         if !inbox.has_thread {
             let started = std::thread::Builder::new().name("stratapool-wake".into()).spawn(watch);
             inbox.has_thread = started.is_ok();
@@ -62,10 +64,12 @@ fn watch() {
     let (mut watched, mut latest) = (Vec::<Weak<Entry>>::new(), Instant::now());
     let (inbox, arrived) = MAIL.get();
     loop {
-        let mut inbox = inbox.lock();
+        let mut inbox = inbox.lock().unwrap_or_else(PoisonError::into_inner);
         if inbox.new.is_empty() {
             let pause = (latest.elapsed() / 16).clamp(PAUSE.0, PAUSE.1);
-            arrived.wait_for(&mut inbox, if watched.is_empty() { LINGER } else { pause });
+            let woken =
+                arrived.wait_timeout(inbox, if watched.is_empty() { LINGER } else { pause });
+            (inbox, _) = woken.unwrap_or_else(PoisonError::into_inner);
         }
         if !inbox.new.is_empty() {
             watched.append(&mut inbox.new);
