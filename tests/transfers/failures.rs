@@ -1,0 +1,71 @@
+//! Copies that are queued, and then get no fence: the driver refuses it, or a panic comes first.
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use stratapool::prelude::*;
+use stratapool::{Call, SimFault, SimStream};
+
+use crate::common::*;
+
+fn start(len: usize) -> (Sim, Pool<Sim>, Arc<SimStream>, DeviceBuffer<u8, Sim>) {
+    let sim = Sim::new();
+    let (stream, pool) = (sim.new_stream(), Pool::builder().build(sim.clone()).unwrap());
+    let sevens = pool.device(&stream).copy_of(&vec![7; len]).unwrap();
+    (sim, pool, stream, sevens)
+}
+
+/// Has `fault` decide the first record of an event after the next copy.
+fn after_a_copy(sim: &Sim, fault: fn() -> Result<(), SimFault>) {
+    let step = AtomicUsize::new(0);
+    let advance = move |from| step.compare_exchange(from, from + 1, SeqCst, SeqCst).is_ok();
+    sim.intercept(move |call| match call {
+        Call::Copy if advance(0) => Ok(()),
+        Call::RecordEvent if advance(1) => fault(),
+        _ => Ok(()),
+    });
+}
+
+fn panic_in(sim: &Sim, copy: impl FnOnce() -> Result<(), Error>) {
+    after_a_copy(sim, || resume_unwind(Box::new(())));
+    assert!(catch_unwind(AssertUnwindSafe(copy)).is_err());
+}
+
+fn assert_late_copies_hit_nobody(sim: &Sim, pool: &Pool<Sim>, len: usize) {
+    let next = pool.pinned().zeros::<u8>(len).unwrap();
+    sim.synchronize().unwrap();
+    assert!(next.read().unwrap().iter().all(|&byte| byte == 0));
+    assert_eq!(pool.stats().pinned.pending_bytes, len);
+    assert_eq!(sim.misuses(), [""; 0]);
+}
+
+#[test]
+fn a_panic_in_a_download_quarantines_its_destination() {
+    let (sim, pool, stream, sevens) = start(KIB);
+    let mut pinned = pool.pinned().zeros(KIB).unwrap();
+    panic_in(&sim, || sevens.download(&mut pinned, &stream));
+    assert!(pinned.read().is_err());
+    drop(pinned);
+    assert_late_copies_hit_nobody(&sim, &pool, KIB);
+}
+
+#[test]
+fn a_panic_in_a_staged_copy_quarantines_its_staging() {
+    let (sim, pool, _stream, sevens) = start(8 * MIB);
+    let staging = pool.stats().pinned.peak_live_bytes;
+    panic_in(&sim, || sevens.to_vec().map(drop));
+    assert_late_copies_hit_nobody(&sim, &pool, staging);
+}
+
+#[test]
+fn pinned_memory_cannot_be_read_or_written_beside_an_unfenced_copy() {
+    let (sim, pool, stream, sevens) = start(KIB);
+    let mut pinned = pool.pinned().zeros(KIB).unwrap();
+    after_a_copy(&sim, || Err(SimFault::InvalidValue));
+    assert!(sevens.download(&mut pinned, &stream).is_err());
+    assert!(matches!(pinned.read(), Err(Error::Driver { .. })));
+    assert!(matches!(pinned.write(), Err(Error::Driver { .. })));
+    drop(pinned);
+    assert_late_copies_hit_nobody(&sim, &pool, KIB);
+}
