@@ -53,7 +53,7 @@ pub(super) struct Arena {
     floor: Figure,
     padding: Figure,
     origin: Figure,
-    /// How often the slow path has run. A scope that saw no change has only the cursor to rewind.
+    /// How often the slow path has run in the outermost scope. If never, only the cursor must rewind.
     detours: Figure,
     high_water: Figure,
     /// The bytes of all chunks.
@@ -84,8 +84,8 @@ struct Chunk {
     added_at: usize,
 }
 
-/// Where a scope began.
-#[derive(Clone, Copy)]
+/// Where an inner scope began.
+#[derive(Clone, Copy, Default)]
 pub(super) struct Mark {
     cursor: usize,
     padding: usize,
@@ -121,11 +121,13 @@ impl<'a> Bumper<'a> {
         if len >= LARGE.div_ceil(unit.max(1)) {
             return None;
         }
-        let mut start = self.cursor.get() - len * unit;
-        let padding = start & (align - 1);
-        if padding != 0 || start < self.floor.get() {
-            start = Some(start - padding).filter(|&start| start >= self.floor.get())?;
-            self.arena.padding.set(self.arena.padding.get() + padding);
+        let unaligned = self.cursor.get() - len * unit;
+        let start = unaligned & !(align - 1);
+        if start < self.floor.get() {
+            return None;
+        }
+        if start != unaligned {
+            self.arena.padding.set(self.arena.padding.get() + (unaligned - start));
         }
         self.cursor.set(start);
         self.arena.cursor.set(start);
@@ -137,14 +139,6 @@ impl<'a> Bumper<'a> {
     pub(super) fn reload(&self) {
         self.cursor.set(self.arena.cursor.get());
         self.floor.set(self.arena.floor.get());
-    }
-
-    /// Where a scope begins. `outermost` says that no other is open, so that nothing is in use.
-    #[inline(always)]
-    pub(super) fn mark(&self, outermost: bool) -> Mark {
-        let (Arena { padding, origin, detours, .. }, cursor) = (self.arena, self.cursor.get());
-        let (padding, origin) = if outermost { (0, cursor) } else { (padding.get(), origin.get()) };
-        Mark { cursor, padding, origin, detours: detours.get() }
     }
 }
 
@@ -227,33 +221,42 @@ impl Arena {
             .or_else(|_| lease(needed))
     }
 
-    /// Frees everything since `mark`. `outermost` says that no other scope is open.
-    #[inline(always)]
-    pub(super) fn rewind(&self, mark: Mark, outermost: bool, totals: &Totals) {
-        if outermost && self.detours.get() == mark.detours {
-            // One chunk was enough, and the gauge has published nothing.
-            totals.observe(self.retire(mark));
-            self.cursor.set(mark.cursor);
-        } else {
-            // A copy, so that the mark itself can stay in registers.
-            self.rewind_slowly(&Mark { ..mark }, outermost, totals);
+    #[inline]
+    pub(super) fn mark(&self) -> Mark {
+        Mark {
+            cursor: self.cursor.get(),
+            padding: self.padding.get(),
+            origin: self.origin.get(),
+            detours: self.detours.get(),
         }
     }
 
-    /// Counts the bytes since `mark` as those of a scope that has ended. Returns all the live bytes.
+    /// Frees everything since `mark`, or with none, everything.
     #[inline(always)]
-    fn retire(&self, mark: Mark) -> usize {
-        let live = self.live();
-        let retired =
-            self.retired.load(Ordering::Relaxed).wrapping_add((live - mark.live()) as u64);
+    pub(super) fn rewind(&self, mark: Option<Mark>, totals: &Totals) {
+        if mark.is_some() || self.detours.get() != 0 {
+            return self.rewind_slowly(mark, totals);
+        }
+        // One chunk was enough, and the gauge has published nothing.
+        let top = self.origin.get();
+        let live = top - self.cursor.get() - self.padding.get();
+        self.cursor.set(top);
+        self.padding.set(0);
+        self.retire(live);
+        totals.observe(live);
+    }
+
+    #[inline]
+    fn retire(&self, bytes: usize) {
+        let retired = self.retired.load(Ordering::Relaxed).wrapping_add(bytes as u64);
         self.retired.store(retired, Ordering::Relaxed);
-        self.padding.set(mark.padding);
-        live
     }
 
     #[cold]
-    fn rewind_slowly(&self, &mark: &Mark, outermost: bool, totals: &Totals) {
-        let live = self.retire(mark);
+    pub(super) fn rewind_slowly(&self, mark: Option<Mark>, totals: &Totals) {
+        let (outermost, mark, live) = (mark.is_none(), mark.unwrap_or_default(), self.live());
+        self.retire(live - mark.live());
+        self.padding.set(mark.padding);
         let mut cold = self.cold.lock();
         while cold.pieces.pop_if(|(added_at, _)| *added_at > mark.detours).is_some() {}
         cold.gauge.publish(live, totals);
@@ -273,6 +276,10 @@ impl Arena {
         self.keep_chunks(&mut cold, keep);
         let top = cold.chunks.first().map_or(NOWHERE, |chunk| chunk.top);
         let (cursor, origin) = if outermost { (top, top) } else { (mark.cursor, mark.origin) };
+        if outermost {
+            self.detours.set(0);
+            cold.chunks.iter_mut().for_each(|chunk| chunk.added_at = 0);
+        }
         self.aim(cursor, cold.floor_below(cursor), origin);
     }
 

@@ -7,15 +7,14 @@ use std::sync::Arc;
 
 use bytemuck::Zeroable;
 
-use super::bump::{Arena, Bumper};
+use super::bump::{Arena, Bumper, Mark};
 use super::{Brand, OnExit};
 use crate::allocator::{Allocator, Block, Origin};
 use crate::buffer::Values;
 use crate::error::{Error, Result};
 use crate::pool::HostPool;
-use crate::process::Birth;
 use crate::request::{Access, Request};
-use crate::store::Enrolment;
+use crate::store::{Enrolment, Shared};
 
 /// One CPU worker's scratch arena, of pageable memory. It is `Send`, but not `Sync`.
 ///
@@ -52,10 +51,10 @@ struct Active {
     arena: Arc<Arena>,
     /// The arena's place among the pool's, unless the pool was inherited through a fork.
     place: Option<usize>,
-    /// The pool's.
-    birth: Birth,
     enrolment: Enrolment,
     pool: HostPool,
+    /// The pool's, two pointers nearer.
+    shared: Arc<Shared>,
 }
 
 impl CpuWorker {
@@ -73,12 +72,12 @@ impl CpuWorker {
     pub fn scope<R>(&mut self, task: impl for<'s> FnOnce(&mut CpuScope<'s>) -> R) -> R {
         let Self { name, active, pool, .. } = self;
         let active = match active {
-            Some(active) if !active.birth.is_inherited() => active,
+            Some(active) if !active.shared.birth.is_inherited() => active,
             _ => Active::start(active, pool, name),
         };
         let _in_use = active.arena.in_use.lock();
         let (bumper, owner) = (Bumper::new(&active.arena), &*active);
-        CpuScope { bumper, owner, brand: PhantomData }.run(true, task)
+        CpuScope { bumper, owner, brand: PhantomData }.run(None, task)
     }
 }
 
@@ -89,9 +88,9 @@ impl Active {
         std::mem::forget(slot.take_if(|active| active.place.is_some()));
         slot.get_or_insert_with(|| {
             let (shared, arena) = (pool.store().shared(), Arc::new(Arena::new(name.clone())));
-            let (birth, pool) = (shared.birth, pool.clone());
-            let place = (!birth.is_inherited()).then(|| pool.arenas().add(arena.clone()));
-            Self { arena, place, birth, enrolment: shared.roster.enrol(name, birth), pool }
+            let place = (!shared.birth.is_inherited()).then(|| pool.arenas().add(arena.clone()));
+            let enrolment = shared.roster.enrol(name, shared.birth);
+            Self { arena, place, enrolment, pool: pool.clone(), shared: shared.clone() }
         })
     }
 
@@ -188,15 +187,18 @@ impl<'s> CpuScope<'s> {
     #[inline]
     pub fn scope<R>(&mut self, task: impl for<'t> FnOnce(&mut CpuScope<'t>) -> R) -> R {
         CpuScope { bumper: self.bumper.clone(), owner: self.owner, brand: PhantomData }
-            .run(false, task)
+            .run(Some(self.bumper.arena.mark()), task)
     }
 
     #[inline(always)]
-    fn run<R>(mut self, outermost: bool, task: impl FnOnce(&mut Self) -> R) -> R {
-        let (arena, mark) = (self.bumper.arena, self.bumper.mark(outermost));
-        let pool = &self.owner.pool;
-        let _rewind = OnExit(move || arena.rewind(mark, outermost, &pool.store().shared().totals));
-        task(&mut self)
+    fn run<R>(mut self, mark: Option<Mark>, task: impl FnOnce(&mut Self) -> R) -> R {
+        let (arena, owner) = (self.bumper.arena, self.owner);
+        // Only for a panic, since the compiler would not inline the fast rewind into a destructor.
+        let unwinding = OnExit(move || arena.rewind_slowly(mark, &owner.shared.totals));
+        let result = task(&mut self);
+        std::mem::forget(unwinding);
+        arena.rewind(mark, &owner.shared.totals);
+        result
     }
 
     #[inline(always)]

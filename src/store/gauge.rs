@@ -9,6 +9,7 @@ use crate::sync::{AtomicUsize, Ordering};
 pub(crate) struct Totals(CachePadded<(AtomicUsize, AtomicUsize)>);
 
 impl Totals {
+    #[inline]
     pub(crate) fn peak(&self) -> usize {
         self.0.1.load(Ordering::Relaxed)
     }
