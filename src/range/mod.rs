@@ -72,9 +72,10 @@ pub(crate) struct Placed {
 enum State<T> {
     /// Addresses that are not ours.
     Gap,
-    /// On the list of `bin_of(len)`.
     Free {
         stamp: u64,
+        /// `bin_of(len)`, on whose list it is.
+        bin: u32,
         prev: u32,
         next: u32,
     },
@@ -364,8 +365,9 @@ impl<T> Ranges<T> {
     #[inline(always)]
     fn link(&mut self, node: u32, stamp: u64) {
         let len = self.node(node).len;
-        let next = self.bins.push(bin_of(len), node);
-        self.node_mut(node).state = State::Free { stamp, prev: NIL, next };
+        let bin = bin_of(len);
+        let next = self.bins.push(bin, node);
+        self.node_mut(node).state = State::Free { stamp, bin: bin as u32, prev: NIL, next };
         if let State::Free { prev, .. } = &mut self.node_mut(next).state {
             *prev = node;
         }
@@ -375,7 +377,8 @@ impl<T> Ranges<T> {
     /// Takes a free node off its list, and returns its stamp.
     #[inline(always)]
     fn unlink(&mut self, node: u32) -> u64 {
-        let Node { len, state: State::Free { stamp, prev, next }, .. } = *self.node(node) else {
+        let Node { len, state: State::Free { stamp, bin, prev, next }, .. } = *self.node(node)
+        else {
             unreachable!("only free nodes are on a list")
         };
         if let State::Free { prev: link, .. } = &mut self.node_mut(next).state {
@@ -383,7 +386,7 @@ impl<T> Ranges<T> {
         }
         match &mut self.node_mut(prev).state {
             State::Free { next: link, .. } => *link = next,
-            _ => self.bins.pop(bin_of(len), next),
+            _ => self.bins.pop(bin as usize, next),
         }
         self.free_bytes -= len;
         stamp

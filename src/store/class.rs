@@ -7,24 +7,42 @@ use crate::range::GRAIN;
 /// Larger blocks are few, and hold most of the bytes. To round and keep them would cost more memory
 /// than it saved time.
 pub(super) const LARGEST: usize = 256 << 10;
-pub(super) const CLASSES: usize = class_of(LARGEST).unwrap().0 + 1;
+pub(super) const CLASSES: usize = 64;
+
+/// The length of each class's blocks.
+pub(super) const LENGTHS: [u32; CLASSES] = {
+    let (mut lengths, mut class, mut len) = ([0; CLASSES], 0, 0_u32);
+    while class < CLASSES {
+        len += 1 << ((len / 8) | GRAIN as u32).ilog2();
+        lengths[class] = len;
+        class += 1;
+    }
+    lengths
+};
+
+/// The class of a size, by the number of its last grain. To look it up is faster than to work it out.
+const BY_LAST_GRAIN: [u8; LARGEST / GRAIN] = {
+    let (mut classes, mut grain, mut class) = ([0; LARGEST / GRAIN], 0, 0);
+    while grain < classes.len() {
+        class += (grain * GRAIN == LENGTHS[class as usize] as usize) as u8;
+        classes[grain] = class;
+        grain += 1;
+    }
+    classes
+};
 
 /// The class of a size, and the length of its blocks.
 #[inline(always)]
-pub(super) const fn class_of(size: usize) -> Option<(usize, usize)> {
-    if size == 0 || size > LARGEST {
-        return None;
-    }
-    let last_grain = (size - 1) / GRAIN;
-    let shift = (last_grain | 8).ilog2() as usize - 3;
-    let steps = last_grain >> shift;
-    Some((shift * 8 + steps, ((steps + 1) * GRAIN) << shift))
+pub(super) fn class_of(size: usize) -> Option<(usize, usize)> {
+    // The remainder only spares the callers a bounds check.
+    let class = usize::from(*BY_LAST_GRAIN.get(size.wrapping_sub(1) / GRAIN)?) % CLASSES;
+    Some((class, LENGTHS[class] as usize))
 }
 
 /// The length of the block for any valid size.
 #[inline(always)]
 pub(super) fn block_len(size: usize) -> usize {
-    class_of(size).map_or((size + (GRAIN - 1)) & !(GRAIN - 1), |(_, len)| len)
+    class_of(size).map_or_else(|| (size + (GRAIN - 1)) & !(GRAIN - 1), |(_, len)| len)
 }
 
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! The ranges of one lane: allocated, stacked by class, and free.
 #![forbid(unsafe_code)]
 
-use super::class::{CLASSES, class_of};
+use super::class::{CLASSES, LENGTHS, class_of};
 use super::{Order, SMALL};
 use crate::heap::Zone;
 use crate::range::{Extent, GRAIN, Placed, RangeId, Ranges};
@@ -47,10 +47,16 @@ pub(super) enum Role {
     Pending,
 }
 
-#[derive(Default)]
 struct Stack {
     top: Option<Claim>,
-    bytes: usize,
+    /// How many more bytes it may hold.
+    room: usize,
+}
+
+impl Stack {
+    fn empty(class: usize) -> Self {
+        Self { top: None, room: SMALL.min(DEPTH * LENGTHS[class] as usize) }
+    }
 }
 
 /// Freed small blocks stay whole on a stack for each class, and serve the next requests with no
@@ -63,7 +69,7 @@ pub(super) struct Shelf {
 
 impl Default for Shelf {
     fn default() -> Self {
-        Self { zones: Default::default(), stacks: std::array::from_fn(|_| Stack::default()) }
+        Self { zones: Default::default(), stacks: std::array::from_fn(Stack::empty) }
     }
 }
 
@@ -79,7 +85,7 @@ impl Shelf {
         {
             let (Extent { start, .. }, role) = self.zones[zone as usize].get_mut(&id);
             let Role::Stacked { stamp, ref mut next } = *role else { unreachable!("on a stack") };
-            (stack.top, stack.bytes) = (next.take(), stack.bytes - len);
+            (stack.top, stack.room) = (next.take(), stack.room + len);
             *role = Role::Live(label.spill());
             return Some(Placed { id, start, stamp });
         }
@@ -104,12 +110,12 @@ impl Shelf {
     pub(super) fn free(&mut self, claim: Claim, requested: usize, stamp: u64) {
         if let Some((class, len)) = class_of(requested)
             && let stack = &mut self.stacks[class]
-            && stack.bytes + len <= SMALL.min(DEPTH * len)
+            && len <= stack.room
         {
             let (extent, role) = self.zones[claim.zone as usize].get_mut(&claim.id);
             debug_assert_eq!(extent.len, len);
             *role = Role::Stacked { stamp, next: stack.top.take() };
-            (stack.top, stack.bytes) = (Some(claim), stack.bytes + len);
+            (stack.top, stack.room) = (Some(claim), stack.room - len);
         } else {
             self.merge(claim, stamp);
         }
@@ -123,7 +129,7 @@ impl Shelf {
     /// Merges the stacked blocks into the free ranges.
     pub(super) fn flush(&mut self) {
         for class in 0..CLASSES {
-            let mut top = std::mem::take(&mut self.stacks[class]).top;
+            let mut top = std::mem::replace(&mut self.stacks[class], Stack::empty(class)).top;
             while let Some(claim) = top {
                 let (_, role) = self.zones[claim.zone as usize].get_mut(&claim.id);
                 let Role::Stacked { stamp, ref mut next } = *role else {
@@ -136,7 +142,8 @@ impl Shelf {
     }
 
     pub(super) fn idle_bytes(&self) -> usize {
-        let stacked: usize = self.stacks.iter().map(|stack| stack.bytes).sum();
+        let of_class = |class| Stack::empty(class).room - self.stacks[class].room;
+        let stacked: usize = (0..CLASSES).map(of_class).sum();
         stacked + self.zones.iter().map(Ranges::free_bytes).sum::<usize>()
     }
 
