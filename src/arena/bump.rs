@@ -121,13 +121,14 @@ impl<'a> Bumper<'a> {
         if len >= LARGE.div_ceil(unit.max(1)) {
             return None;
         }
-        let unaligned = self.cursor.get() - len * unit;
-        let start = unaligned & !(align - 1);
-        if start < self.floor.get() {
+        let mut start = self.cursor.get() - len * unit;
+        let padding = start & (align - 1);
+        if padding != 0 {
+            seldom();
+            start = Some(start - padding).filter(|&start| start >= self.floor.get())?;
+            self.arena.padding.set(self.arena.padding.get() + padding);
+        } else if start < self.floor.get() {
             return None;
-        }
-        if start != unaligned {
-            self.arena.padding.set(self.arena.padding.get() + (unaligned - start));
         }
         self.cursor.set(start);
         self.arena.cursor.set(start);
@@ -141,6 +142,11 @@ impl<'a> Bumper<'a> {
         self.floor.set(self.arena.floor.get());
     }
 }
+
+/// Has the compiler lay the calling branch out of the way.
+#[cold]
+#[inline(always)]
+fn seldom() {}
 
 impl Arena {
     pub(super) fn new(worker: Arc<str>) -> Self {
@@ -233,7 +239,7 @@ impl Arena {
 
     /// Frees everything since `mark`, or with none, everything.
     #[inline(always)]
-    pub(super) fn rewind(&self, mark: Option<Mark>, totals: &Totals) {
+    pub(super) fn rewind(&self, mark: Option<&Mark>, totals: &Totals) {
         if mark.is_some() || self.detours.get() != 0 {
             return self.rewind_slowly(mark, totals);
         }
@@ -253,8 +259,9 @@ impl Arena {
     }
 
     #[cold]
-    pub(super) fn rewind_slowly(&self, mark: Option<Mark>, totals: &Totals) {
-        let (outermost, mark, live) = (mark.is_none(), mark.unwrap_or_default(), self.live());
+    pub(super) fn rewind_slowly(&self, mark: Option<&Mark>, totals: &Totals) {
+        let (outermost, mark, live) =
+            (mark.is_none(), mark.copied().unwrap_or_default(), self.live());
         self.retire(live - mark.live());
         self.padding.set(mark.padding);
         let mut cold = self.cold.lock();

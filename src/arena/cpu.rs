@@ -187,11 +187,11 @@ impl<'s> CpuScope<'s> {
     #[inline]
     pub fn scope<R>(&mut self, task: impl for<'t> FnOnce(&mut CpuScope<'t>) -> R) -> R {
         CpuScope { bumper: self.bumper.clone(), owner: self.owner, brand: PhantomData }
-            .run(Some(self.bumper.arena.mark()), task)
+            .run(Some(&self.bumper.arena.mark()), task)
     }
 
     #[inline(always)]
-    fn run<R>(mut self, mark: Option<Mark>, task: impl FnOnce(&mut Self) -> R) -> R {
+    fn run<R>(mut self, mark: Option<&Mark>, task: impl FnOnce(&mut Self) -> R) -> R {
         let (arena, owner) = (self.bumper.arena, self.owner);
         // Only for a panic, since the compiler would not inline the fast rewind into a destructor.
         let unwinding = OnExit(move || arena.rewind_slowly(mark, &owner.shared.totals));
