@@ -14,6 +14,8 @@ use super::seat::{self, Seat};
 /// withdrawn, at the cost of some microseconds, the next takes twice as long to earn, up to a bound.
 const STREAK: u32 = 256;
 const MAX_DOUBLINGS: u32 = 8;
+/// How often a waiter tries after each pause.
+const TRIES: usize = 4;
 
 /// A lock for short sections with no driver call in them. Nobody is woken, so its release is a plain
 /// store.
@@ -137,17 +139,21 @@ fn wait_until(mut is_over: impl FnMut() -> bool) {
     for round in 0_u64.. {
         match round {
             // Long pauses let the holder run many operations while it has the value in its cache.
-            // Each change of hands costs as much as twenty of them.
-            0..6 => linger(Duration::from_nanos(1000 << round)),
-            6..32 => {
+            // Each change of hands costs as much as twenty of them. Longer ones would starve a waiter.
+            0..8 => linger(Duration::from_micros(2 << round.min(2))),
+            8..128 => {
                 std::thread::yield_now();
-                linger(Duration::from_micros(30));
+                linger(Duration::from_micros(8));
             }
             // Yielding alone would never let a holder of lower priority run.
             _ => std::thread::sleep(Duration::from_micros(20)),
         }
-        if is_over() {
-            return;
+        // A busy holder lets go for only a moment, which a single try would mostly miss.
+        for _ in 0..TRIES {
+            if is_over() {
+                return;
+            }
+            std::hint::spin_loop();
         }
     }
 }
