@@ -51,7 +51,7 @@ impl Milestone {
         answers.position(|answer| answer == Ok(true)) == Some(0) || milestones.is_empty()
     }
 
-    fn is_known_to_have_passed(&self) -> bool {
+    pub(super) fn is_known_to_have_passed(&self) -> bool {
         self.place.as_ref().is_some_and(|(epoch, passed)| *epoch <= passed.load(Ordering::Acquire))
     }
 }

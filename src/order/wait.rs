@@ -42,6 +42,11 @@ impl Wait {
         }
     }
 
+    /// Whether it takes no driver call to say that the wait is over.
+    pub(crate) fn is_known_to_be_over(&self) -> bool {
+        matches!(self, Self::Fence(_, milestone) if milestone.is_known_to_have_passed())
+    }
+
     /// What is left to wait for, if anything.
     pub(crate) fn poll(self, need: Need, expedite: bool) -> Option<Self> {
         let wait = match self {

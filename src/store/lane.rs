@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use super::class::block_len;
-use super::pending::{Parked, Pending};
+use super::pending::{Parked, Pending, Ticket};
 use super::shelf::{Claim, Label, Role, Shelf};
 use super::{Gauge, Lease, Order, Shared, Store};
 use crate::backend::StreamKey;
@@ -157,16 +157,10 @@ impl Lane {
             };
             let lost = waits.iter().any(|wait| matches!(wait, Wait::Forever));
             if waits.is_empty() {
-                let mut state = self.lock();
-                if let Some(Parked { claim, stamp, waits, .. }) = state.pending.take(ticket) {
-                    state.shelf.merge(claim, stamp);
-                    let is_open = scouted != Some(queue);
-                    let ahead = is_open.then(|| state.pending.milestones_after(ticket));
-                    drop(state);
-                    drop(waits);
-                    if ahead.is_some_and(|ahead| !Milestone::scout(&ahead)) {
-                        scouted = Some(queue);
-                    }
+                self.release_run(ticket);
+                if scouted != Some(queue) {
+                    let ahead = self.lock().pending.milestones_after(ticket);
+                    scouted = (!Milestone::scout(&ahead)).then_some(queue);
                 }
             } else if waits.len() < before || was_unfenced || lost {
                 requeued.push((ticket, waits));
@@ -182,6 +176,19 @@ impl Lane {
                 drop(refused);
             }
         }
+    }
+
+    fn release_run(&self, ticket: Ticket) {
+        let mut state = self.lock();
+        let run = state.pending.take_run(ticket);
+        let release = |Parked { claim, stamp, waits, .. }| {
+            state.shelf.merge(claim, stamp);
+            waits
+        };
+        let waits: Vec<_> = run.into_iter().map(release).collect();
+        // To drop a fence can call the driver.
+        drop(state);
+        drop(waits);
     }
 
     pub(super) fn tally(&self, usage: &mut Usage) {

@@ -61,12 +61,25 @@ impl Pending {
 
     /// What the next blocks in the queue of `ticket` wait for, as far as nothing is known of it.
     pub(super) fn milestones_after(&self, ticket: Ticket) -> Vec<Milestone> {
-        let blocks = self.blocks.range(ticket..=(ticket.0, u64::MAX)).take(SCOUTED);
-        let milestones = blocks.map_while(|(_, block)| match &block.waits[0] {
+        let milestones = self.after(ticket).map_while(|(_, block)| match &block.waits[0] {
             Wait::Fence(_, milestone) if milestone.is_worth_scouting() => Some(milestone.clone()),
             _ => None,
         });
         milestones.collect()
+    }
+
+    /// Takes a block whose waits are over, and those behind it whose waits are known to be.
+    pub(super) fn take_run(&mut self, ticket: Ticket) -> Vec<Parked> {
+        let is_over = |block: &Parked| block.waits.iter().all(Wait::is_known_to_be_over);
+        let run = self.after(ticket).map_while(|(&next, block)| is_over(block).then_some(next));
+        let tickets: Vec<Ticket> = std::iter::once(ticket).chain(run).collect();
+        let mut blocks = Vec::with_capacity(tickets.len());
+        blocks.extend(tickets.into_iter().filter_map(|ticket| self.take(ticket)));
+        blocks
+    }
+
+    fn after(&self, (queue, place): Ticket) -> impl Iterator<Item = (&Ticket, &Parked)> {
+        self.blocks.range((queue, place + 1)..=(queue, u64::MAX)).take(SCOUTED)
     }
 
     pub(super) fn take(&mut self, ticket: Ticket) -> Option<Parked> {
