@@ -25,12 +25,25 @@ pub fn parse_size(text: &str) -> Result<usize> {
     if bare.contains(',') {
         return Err(refuse("a comma is ambiguous; write 1500MB or 1.5GB"));
     }
-    let ByteSize(bytes) = (bare.parse())
-        .map_err(|_| refuse("write a number of bytes, or a number and a unit, as in 8GiB"))?;
+    let bytes = whole_bytes(&bare)
+        .ok_or_else(|| refuse("write a number of bytes, or a number and a unit, as in 8GiB"))?;
     if bytes > isize::MAX as u64 {
         return Err(refuse("it is too large"));
     }
     Ok(bytes as usize)
+}
+
+/// `ByteSize` takes a fraction through `f64`, in which 4.1 MB is a byte short. So this works the
+/// decimals out itself.
+fn whole_bytes(text: &str) -> Option<u64> {
+    let parse = |text: &str| text.parse().ok().map(|ByteSize(bytes)| bytes);
+    let roughly = parse(text)?;
+    let Some((integer, rest)) = text.split_once('.') else { return Some(roughly) };
+    let (decimals, unit) = rest.split_at(rest.find(|c: char| !c.is_ascii_digit())?);
+    let one = parse(&format!("1{unit}"))?;
+    let digits = decimals.bytes().rev().map(|digit| u64::from(digit - b'0'));
+    let fraction = digits.fold(0, |below, digit| (digit * one + below) / 10);
+    Some(parse(&format!("0{integer}{unit}"))?.saturating_add(fraction))
 }
 
 /// Reads a size, or a percentage of `whole`.
@@ -38,7 +51,7 @@ pub(crate) fn parse_share(text: &str, whole: usize) -> Result<usize> {
     let Some(percent) = text.trim().strip_suffix('%') else { return parse_size(text) };
     match percent.trim_end().parse::<f64>() {
         Ok(percent) if (0.0..=100.0).contains(&percent) => {
-            Ok((whole as f64 * percent / 100.0) as usize)
+            Ok((whole as f64 * percent / 100.0).round() as usize)
         }
         _ => Err(Error::Config(format!("{text:?} is not a percentage from 0 to 100").into())),
     }
@@ -60,9 +73,14 @@ mod tests {
             ("8 gb", 8_000_000_000),
             ("512M", 512_000_000),
             ("1.5KiB", 1536),
+            ("4.1MB", 4_100_000),
+            ("2.3e", 2_300_000_000_000_000_000),
+            (".5 KiB", 512),
+            ("1.99999999999999999999kB", 1999),
             ("100 B", 100),
             ("50%", 500),
             ("12.5 %", 125),
+            ("32.3%", 323),
         ] {
             assert_eq!(parse_share(text, 1000), Ok(bytes), "{text:?}");
         }
