@@ -110,7 +110,7 @@ fn a_warm_cpu_scope_costs_no_call() {
         each_pool(|sim, pool| {
             let mut worker = pool.cpu_worker("cpu");
             let piece = |scope: &stratapool::CpuScope, len| {
-                scope.allocate(Request::new(len, Access::Cpu)).unwrap();
+                drop(scope.allocate(Request::new(len, Access::Cpu)).unwrap());
             };
             assert_free_when_warm(sim, &format!("{lens:?}"), || {
                 worker.scope(|outer| {
@@ -129,7 +129,7 @@ fn a_warm_gpu_scope_costs_no_call() {
             let mut worker = pool.gpu_worker("gpu", &sim.new_stream());
             let pieces = |scope: &stratapool::GpuScope<Sim>, len| {
                 for access in [Access::gpu(scope.stream()), Access::Transfer] {
-                    scope.allocate(Request::new(len, access)).unwrap();
+                    drop(scope.allocate(Request::new(len, access)).unwrap());
                 }
             };
             assert_free_when_warm(sim, &format!("{lens:?}"), || {

@@ -2,18 +2,19 @@
 
 use stratapool::HeapMode;
 
-use crate::interpreter::ops::{Memory, Op, PAGE, Setup};
+use crate::interpreter::ops::{Memory, Op, PAGE, Setup, setup};
 use crate::interpreter::run;
 
 // The slots, as a run begins.
 const CREATED: usize = 0;
 const BORROWED: usize = 3;
+const ON_PEER: usize = 5;
 
 /// Runs the operations on one thread, in both heap modes.
 fn replay(pages: usize, ops: &[Op]) {
     let steps: Vec<_> = ops.iter().map(|&op| (0, op)).collect();
     for mode in [HeapMode::Pages, HeapMode::Segments] {
-        run(Setup { mode, pages, machine_is_small: false, waits: false, checked: false }, &steps);
+        run(Setup { pages, faults: true, ..setup([0; 3], mode) }, &steps);
     }
 }
 
@@ -28,6 +29,12 @@ fn busy_memory_that_a_borrowed_stream_takes_over_can_go_back_with_no_free_there(
     let free_elsewhere = [allocate(BORROWED, 256), Op::FreeOn { block: 0, stream: CREATED }];
     replay(2, &[&fill[..], &reserve].concat());
     replay(2, &[fill, free_elsewhere].concat());
+}
+
+#[test]
+fn a_peer_can_use_a_block_in_pass_through_mode() {
+    let steps = [allocate(CREATED, 256), Op::Read { block: 0, stream: ON_PEER }].map(|op| (0, op));
+    run(Setup { pass_through: true, ..setup([0; 3], HeapMode::Pages) }, &steps);
 }
 
 #[test]

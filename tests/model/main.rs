@@ -24,7 +24,7 @@ fn config() -> Config {
 }
 
 fn setup(mode: HeapMode) -> impl Strategy<Value = ops::Setup> {
-    any::<[u8; 2]>().prop_map(move |bytes| ops::setup(bytes, mode))
+    any::<[u8; 3]>().prop_map(move |bytes| ops::setup(bytes, mode))
 }
 
 fn steps() -> impl Strategy<Value = Vec<ops::Step>> {

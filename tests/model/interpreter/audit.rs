@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 
 use stratapool::prelude::*;
-use stratapool::{OutOfMemory, Usage};
+use stratapool::{Call, OutOfMemory, Usage};
 
+use super::faults::Log;
 use super::ops::{Memory, PAGE};
 use super::streams::Stream;
 use super::witness::Tenant;
@@ -12,6 +13,7 @@ use super::world::World;
 
 /// A capture's lane takes memory for small blocks in spans of up to this, and its graph holds them.
 const SPAN: usize = 1 << 20;
+const GRAIN: usize = 256;
 
 impl World {
     /// Makes a request of the right pool. `None` if it was rightly refused, or not made.
@@ -25,22 +27,27 @@ impl World {
     ) -> Option<T> {
         let (device, residency) = place(memory, stream);
         // A request that needs a busy segment back would sleep for a second.
-        if self.setup.mode == HeapMode::Segments
+        let has_segments = self.setup.mode == HeapMode::Segments
+            || self.setup.combines && residency == Residency::Pinned;
+        if has_segments
             && memory != Memory::Pageable
             && self.is_stuck()
-            && self.usage(device, residency).reserved_bytes + len + 2 * align.max(256)
+            && self.usage(device, residency).reserved_bytes + len + 2 * align.max(GRAIN)
                 > self.room(device, residency)
         {
             return None;
         }
         match request(&self.pools[device]) {
-            Ok(answer) => return Some(answer),
             Err(Error::OutOfMemory(refusal)) => {
-                self.judge_refusal(device, residency, len, &refusal)
+                // A new segment is aligned to the grain only.
+                let is_segment = memory == Memory::WriteCombined || self.setup.pass_through;
+                let slack = if is_segment { align.saturating_sub(GRAIN) } else { 0 };
+                self.judge_refusal(device, residency, (len, slack), &refusal);
+                None
             }
-            Err(error) => panic!("a valid request failed: {error}"),
+            outcome if self.faults.log().struck => self.excuse(outcome),
+            outcome => Some(outcome.expect("a valid request failed")),
         }
-        None
     }
 
     /// Enters a new allocation in the shadow map.
@@ -48,14 +55,31 @@ impl World {
         let (device, residency) = place(memory, stream);
         let capture = self.capture_of(stream).filter(|_| memory == Memory::Device);
         let padded = self.pools[device].locate(address).map_or(len, |found| found.reserved_bytes);
+        let (number, is_combined) = (self.next_number(), memory == Memory::WriteCombined);
         let tenant =
-            Tenant { number: self.next_number(), address, len, padded, device, residency, capture };
+            Tenant { number, address, len, padded, device, residency, is_combined, capture };
         if let Some(other) = self.live.iter().find(|other| other.overlaps(&tenant)) {
             panic!("{tenant:x?} overlaps {other:x?}");
+        }
+        if residency == Residency::Pinned {
+            self.audit_caching(tenant);
         }
         self.live.push(tenant);
         self.shared.extend(capture.map(|_| tenant));
         tenant
+    }
+
+    /// Memory is write-combined or cacheable for as long as the pool has it.
+    fn audit_caching(&mut self, tenant: Tenant) {
+        let (past, segments_freed) = &mut self.pinned_past;
+        let freed = self.sim.calls().count(Call::FreeSegment);
+        if std::mem::replace(segments_freed, freed) != freed {
+            past.clear();
+        }
+        let clash =
+            past.iter().find(|t| t.overlaps(&tenant) && t.is_combined != tenant.is_combined);
+        assert!(clash.is_none(), "{tenant:x?} has the memory of {clash:x?}");
+        past.push(tenant);
     }
 
     pub fn evict(&mut self, tenant: Tenant) {
@@ -76,14 +100,26 @@ impl World {
             self.audit_usage(device, own, stats.device);
             self.audit_usage(device, Residency::Pinned, stats.pinned);
             self.audit_usage(device, Residency::Pageable, stats.pageable);
-            assert_eq!(stats.device.reserved_bytes, self.sim.held_bytes(own));
+            self.audit_reserved(own, stats.device.reserved_bytes);
             pinned += stats.pinned.reserved_bytes;
         }
-        assert_eq!(pinned, self.sim.held_bytes(Residency::Pinned));
+        self.audit_reserved(Residency::Pinned, pinned);
         self.live
             .iter()
             .filter(|tenant| tenant.len > 0)
             .for_each(|tenant| self.audit_place(tenant));
+    }
+
+    fn audit_reserved(&self, residency: Residency, reserved: usize) {
+        let held = self.sim.held_bytes(residency);
+        // In pass-through mode the pool counts each segment in whole grains.
+        let segments = self.sim.calls().count(Call::AllocateSegment) as usize;
+        let rounding = if self.setup.pass_through { segments * (GRAIN - 1) } else { 0 };
+        let least = held.saturating_sub(self.faults.log().failed_unmaps * PAGE);
+        assert!(
+            (least..=held + rounding).contains(&reserved),
+            "{residency}: {reserved}, {held} held"
+        );
     }
 
     fn audit_usage(&mut self, device: usize, residency: Residency, usage: Usage) {
@@ -119,23 +155,41 @@ impl World {
         &self,
         device: usize,
         residency: Residency,
-        len: usize,
+        (len, slack): (usize, usize),
         refusal: &OutOfMemory,
     ) {
         assert_eq!((refusal.residency, refusal.requested_bytes), (residency, len));
         assert_ne!(residency, Residency::Pageable, "{refusal}");
-        if self.setup.mode != HeapMode::Pages || self.setup.checked || self.capture.is_some() {
+        let Log { struck, may_have_lost_memory, .. } = *self.faults.log();
+        let is_paged = self.setup.mode == HeapMode::Pages && !self.setup.checked;
+        let is_excused = struck || may_have_lost_memory || self.capture.is_some();
+        if is_excused || !(is_paged || self.setup.pass_through) {
             return;
         }
         let pending = self.shared.iter().filter(|_| refusal.usage.pending_bytes > 0);
         let tenants = self.live.iter().chain(pending);
         let here = tenants.filter(|t| (t.device, t.residency) == (device, residency) && t.len > 0);
+        let room = self.room(device, residency);
+        if self.setup.pass_through {
+            let taken: usize = here
+                .map(|t| (t.number, t.padded))
+                .collect::<BTreeSet<_>>()
+                .iter()
+                .map(|t| t.1)
+                .sum();
+            let fits = taken + (len + slack).next_multiple_of(GRAIN) <= room;
+            return assert!(!fits, "it fits beside {taken} B, and yet: {refusal}");
+        }
+        // A write-combined block keeps a whole segment, of a size that the program is not told.
+        if here.clone().any(|tenant| tenant.is_combined) {
+            return;
+        }
         let touched = here.flat_map(|tenant| {
             let end = tenant.address + tenant.padded.max(tenant.capture.map_or(0, |_| SPAN)) as u64;
             tenant.address / PAGE as u64..end.div_ceil(PAGE as u64)
         });
         let touched = touched.collect::<BTreeSet<_>>().len();
-        let fits = touched + len.div_ceil(PAGE) <= self.room(device, residency) / PAGE;
+        let fits = touched + (len + slack).div_ceil(PAGE) <= room / PAGE;
         assert!(!fits, "it fits beside {touched} pages, and yet: {refusal}");
     }
 
@@ -156,7 +210,7 @@ impl World {
 fn place(memory: Memory, stream: &Stream) -> (usize, Residency) {
     match memory {
         Memory::Device => (stream.device, Residency::Device { ordinal: stream.device }),
-        Memory::Pinned => (0, Residency::Pinned),
+        Memory::Pinned | Memory::WriteCombined => (0, Residency::Pinned),
         Memory::Pageable => (0, Residency::Pageable),
     }
 }

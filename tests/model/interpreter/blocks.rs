@@ -1,6 +1,5 @@
 //! The operations on blocks, each as a correct program would do it.
 
-use stratapool::OnStream;
 use stratapool::prelude::*;
 
 use super::ops::Memory;
@@ -9,23 +8,30 @@ use super::witness::{Tenant, Touch};
 use super::world::World;
 
 pub struct Held {
-    buffer: Buffer,
-    tenant: Tenant,
+    pub buffer: Buffer,
+    pub tenant: Tenant,
     /// What it holds once its queued work has run, if that is known.
-    value: Option<u8>,
-    home: (Stream, Queue),
+    pub value: Option<u8>,
+    /// The capture that writes it. The program orders a graph's launches, so the value is then known
+    /// only within that graph, and nothing else writes it.
+    pub graph: Option<u64>,
+    /// Whether the CPU wrote the value, which is therefore there already.
+    pub is_settled: bool,
+    /// Whether a graph expects the value, which must therefore stay.
+    pub is_frozen: bool,
+    pub home: (Stream, Queue),
     /// The borrowed streams that must outlast it.
     borrowed: Vec<Stream>,
 }
 
-enum Buffer {
+pub enum Buffer {
     Untyped(Block<'static>),
     Device(DeviceBuffer<u8, Sim>),
     Pinned(PinnedBuffer<u8, Sim>),
 }
 
 /// Never 0, which is what new memory holds.
-fn pattern(number: u64) -> u8 {
+pub fn pattern(number: u64) -> u8 {
     (number % 255) as u8 + 1
 }
 
@@ -39,13 +45,12 @@ impl World {
     ) -> Option<()> {
         let stream = self.stream(slot)?;
         let (block, tenant) = self.stamped(None, memory, &stream, len, align)?;
-        let value = tenant.capture.is_none().then(|| pattern(tenant.number));
-        self.keep(Buffer::Untyped(block), tenant, value, stream);
+        self.keep(Buffer::Untyped(block), tenant, Some(pattern(tenant.number)), stream);
         Some(())
     }
 
     /// A block from a scope or else a pool, with its pattern written or queued.
-    fn stamped<'a>(
+    pub fn stamped<'a>(
         &mut self,
         scope: Option<&dyn Allocator<'a>>,
         memory: Memory,
@@ -55,12 +60,15 @@ impl World {
     ) -> Option<(Block<'a>, Tenant)> {
         let access = match memory {
             Memory::Device => Access::gpu(&stream.arc),
-            Memory::Pinned => Access::Transfer,
+            Memory::Pinned | Memory::WriteCombined => Access::Transfer,
             Memory::Pageable => Access::Cpu,
         };
         let request = Request::new(len, access).align(align);
         let block = self.ask(memory, stream, len, align, |pool| match scope {
             Some(scope) => scope.allocate(request),
+            None if memory == Memory::WriteCombined => {
+                pool.pinned().write_combined().allocate(request)
+            }
             None => pool.allocate(request),
         })?;
         let tenant = self.admit(memory, stream, block.address(), len);
@@ -78,27 +86,31 @@ impl World {
         Some((block, tenant))
     }
 
-    pub fn buffer(&mut self, pinned: bool, slot: usize, len: usize, written: bool) -> Option<()> {
+    pub fn buffer(&mut self, memory: Memory, slot: usize, len: usize, written: bool) -> Option<()> {
         let stream = self.stream(slot)?;
-        let memory = if pinned { Memory::Pinned } else { Memory::Device };
         let mut buffer = self.ask(memory, &stream, len, 256, |pool| {
             // SAFETY: the values are bytes, and the memory is mapped.
             unsafe {
-                match pinned {
-                    true => pool.pinned().uninit(len).map(Buffer::Pinned),
-                    false => pool.device(&stream.arc).uninit(len).map(Buffer::Device),
+                match memory {
+                    Memory::Device => pool.device(&stream.arc).uninit(len).map(Buffer::Device),
+                    Memory::WriteCombined => {
+                        pool.pinned().write_combined().uninit(len).map(Buffer::Pinned)
+                    }
+                    _ => pool.pinned().uninit(len).map(Buffer::Pinned),
                 }
             }
         })?;
         let tenant = self.admit(memory, &stream, buffer.address(), len);
-        let value = written.then(|| pattern(tenant.number));
+        let mut value = written.then(|| pattern(tenant.number));
         match (&mut buffer, value) {
             (Buffer::Pinned(buffer), Some(value)) => {
                 self.witness.host_write(tenant, &mut buffer.write().unwrap(), value);
             }
-            (Buffer::Device(buffer), Some(value)) => {
-                buffer.on(&stream.arc).address().unwrap();
-                self.launch(&stream, tenant, Touch::Write(value));
+            (Buffer::Device(buffer), Some(new)) => {
+                match self.excuse(buffer.on(&stream.arc).address()) {
+                    Some(_) => self.launch(&stream, tenant, Touch::Write(new)),
+                    None => value = None,
+                }
             }
             _ => {}
         }
@@ -108,7 +120,16 @@ impl World {
 
     fn keep(&mut self, buffer: Buffer, tenant: Tenant, value: Option<u8>, home: Stream) {
         let queue = home.queue();
-        self.blocks.push(Held { buffer, tenant, value, home: (home, queue), borrowed: Vec::new() });
+        self.blocks.push(Held {
+            buffer,
+            tenant,
+            value,
+            graph: tenant.capture,
+            is_settled: value.is_some() && tenant.residency == Residency::Pinned,
+            is_frozen: false,
+            home: (home, queue),
+            borrowed: Vec::new(),
+        });
     }
 
     pub fn free(&mut self, block: usize) -> Option<()> {
@@ -135,13 +156,13 @@ impl World {
             || borrowed.iter().any(|stream| self.capture_of(stream).is_some())
     }
 
-    fn check_on_host(&self, held: &Held) {
+    pub fn check_on_host(&self, held: &Held) {
         if let (Buffer::Untyped(block), Some(value)) = (&held.buffer, held.value) {
             self.expect_on_host(block, held.tenant, value);
         }
     }
 
-    fn expect_on_host(&self, block: &Block, tenant: Tenant, value: u8) {
+    pub fn expect_on_host(&self, block: &Block, tenant: Tenant, value: u8) {
         if let Some(start) = block.host_ptr() {
             // SAFETY: the block is live, and nothing writes it after its first pattern.
             let bytes = unsafe { std::slice::from_raw_parts(start.as_ptr(), block.len()) };
@@ -160,7 +181,7 @@ impl World {
         else {
             unreachable!()
         };
-        block.free_on(&stream.arc).unwrap();
+        self.excuse(block.free_on(&stream.arc));
         drop((home, borrowed));
         self.shared.push(tenant);
         self.evict(tenant);
@@ -168,7 +189,7 @@ impl World {
     }
 
     /// A block and a stream that is about to use it.
-    fn pick(&mut self, block: usize, slot: usize) -> Option<(usize, Stream)> {
+    pub fn pick(&mut self, block: usize, slot: usize) -> Option<(usize, Stream)> {
         let (place, stream) = (block.checked_rem(self.blocks.len())?, self.stream(slot)?);
         let is_captured = self.capture_of(&stream).is_some();
         let Held { tenant, home, borrowed, .. } = &mut self.blocks[place];
@@ -192,199 +213,54 @@ impl World {
         can_join && stream.arc.join(&home.arc).is_ok()
     }
 
-    /// The program orders captured work, and a graph's own blocks change with each replay. So only
-    /// otherwise can the model know what a buffer holds.
-    fn is_ordered(&self, place: usize, stream: &Stream) -> bool {
-        self.capture_of(stream).is_none() && self.blocks[place].tenant.capture.is_none()
+    /// What the stream's next work finds in a block, if that is known.
+    pub fn value_on(&self, place: usize, stream: &Stream) -> Option<u8> {
+        let Held { value, graph, .. } = self.blocks[place];
+        value.filter(|_| graph == self.capture_of(stream))
     }
 
-    /// As [`pick`](Self::pick), for the pool's own copies, which the model makes outside captures.
-    fn pick_for_copy(&mut self, block: usize, slot: usize) -> Option<(usize, Stream)> {
-        let picked = self.pick(block, slot).filter(|_| self.capture.is_none());
-        picked.filter(|(place, stream)| self.is_ordered(*place, stream))
-    }
-
-    /// The pool may refuse a use whose earlier work is on a stream that is capturing now.
-    fn announce(&self, on: OnStream<Sim>) -> Option<u64> {
-        const CAPTURE_UNSUPPORTED: u32 = 900;
-        match on.address() {
-            Err(Error::Driver { code: CAPTURE_UNSUPPORTED, .. }) if self.capture.is_some() => None,
-            outcome => Some(outcome.unwrap()),
-        }
+    /// As [`pick`](Self::pick), for work that writes the block.
+    pub fn pick_to_write(&mut self, block: usize, slot: usize) -> Option<(usize, Stream)> {
+        let (place, stream) = self.pick(block, slot)?;
+        let Held { graph, is_frozen, .. } = self.blocks[place];
+        (graph == self.capture_of(&stream) && !is_frozen).then_some((place, stream))
     }
 
     pub fn read(&mut self, block: usize, slot: usize) -> Option<()> {
         let (place, stream) = self.pick(block, slot)?;
         let held = &self.blocks[place];
-        let touch = held
-            .value
-            .filter(|_| self.is_ordered(place, &stream))
-            .map_or(Touch::Peek, Touch::Expect);
+        let touch = self.value_on(place, &stream).map_or(Touch::Peek, Touch::Expect);
         match &held.buffer {
             Buffer::Untyped(block) => {
                 let touch = if self.follow_home(held, &stream) { touch } else { Touch::Peek };
                 self.launch(&stream, held.tenant, touch);
                 let at_home = block.host_ptr().is_none() && stream.queue() == held.home.1;
                 if !at_home || self.capture_of(&stream) != held.tenant.capture {
-                    block.record_stream(&stream.arc).unwrap();
+                    self.excuse(block.record_stream(&stream.arc));
                 }
             }
             Buffer::Device(buffer) => {
-                self.announce(buffer.read_on(&stream.arc))?;
+                self.excuse(buffer.read_on(&stream.arc).address())?;
                 self.launch(&stream, held.tenant, touch);
             }
             Buffer::Pinned(buffer) => {
                 self.launch(&stream, held.tenant, Touch::Peek);
-                buffer.record_stream(&stream.arc).unwrap();
+                self.excuse(buffer.record_stream(&stream.arc));
             }
         }
         Some(())
     }
 
     pub fn write(&mut self, block: usize, slot: usize) -> Option<()> {
-        let (place, stream) = self.pick(block, slot)?;
+        let (place, stream) = self.pick_to_write(block, slot)?;
         let value = pattern(self.next_number());
-        let Held { buffer: Buffer::Device(buffer), tenant, home, .. } = &self.blocks[place] else {
+        let Held { buffer: Buffer::Device(buffer), tenant, .. } = &self.blocks[place] else {
             return None;
         };
-        let in_own_graph = tenant.capture.is_some()
-            && (self.capture_of(&stream), stream.queue()) == (tenant.capture, home.1);
-        if !self.is_ordered(place, &stream) && !in_own_graph {
-            return None;
-        }
-        self.announce(buffer.on(&stream.arc))?;
+        self.excuse(buffer.on(&stream.arc).address())?;
         self.launch(&stream, *tenant, Touch::Write(value));
         self.blocks[place].value = Some(value);
         Some(())
-    }
-
-    pub fn zero(&mut self, block: usize, slot: usize) -> Option<()> {
-        let (place, stream) = self.pick_for_copy(block, slot)?;
-        let Held { buffer: Buffer::Device(buffer), value, .. } = &mut self.blocks[place] else {
-            return None;
-        };
-        buffer.fill_zeros(&stream.arc).unwrap();
-        *value = Some(0);
-        Some(())
-    }
-
-    pub fn transfer(&mut self, block: usize, slot: usize, home: Option<usize>) -> Option<()> {
-        let (place, stream) = self.pick_for_copy(block, slot)?;
-        let Held { ref buffer, tenant, value, .. } = self.blocks[place];
-        if let (Buffer::Untyped(_), _) | (Buffer::Pinned(_), None) = (buffer, home) {
-            return None;
-        }
-        self.buffer(home.is_none(), home.unwrap_or(slot), tenant.len, false)?;
-        let (copy, _) = self.pick(self.blocks.len() - 1, slot)?;
-        // The copy's own fences cover these, and so they stand in for it among the witness's notes.
-        self.launch(&stream, tenant, Touch::Peek);
-        self.launch(&stream, self.blocks[copy].tenant, Touch::Peek);
-        let [from, to] = self.blocks.get_disjoint_mut([place, copy]).unwrap();
-        let queued = match (&from.buffer, &mut to.buffer) {
-            (Buffer::Pinned(from), Buffer::Device(to)) => to.upload(from, &stream.arc),
-            (Buffer::Device(from), Buffer::Device(to)) => to.copy_from(from, &stream.arc),
-            (Buffer::Device(from), Buffer::Pinned(to)) => from.download(to, &stream.arc),
-            _ => unreachable!(),
-        };
-        queued.unwrap();
-        to.value = value;
-        Some(())
-    }
-
-    pub fn host_read(&mut self, block: usize, slot: usize) -> Option<()> {
-        let (place, stream) = self.pick_for_copy(block, slot)?;
-        let Held { ref buffer, tenant, value, .. } = self.blocks[place];
-        let touch = Touch::Expect(value?);
-        self.holds.clear();
-        match buffer {
-            Buffer::Untyped(_) => self.check_on_host(&self.blocks[place]),
-            Buffer::Pinned(buffer) => {
-                self.witness.host_read(tenant, &buffer.read().unwrap(), touch)
-            }
-            Buffer::Device(buffer) => {
-                let mut bytes = vec![0; tenant.len];
-                buffer.copy_to_slice(&mut bytes, &stream.arc).unwrap();
-                self.witness.host_read(tenant, &bytes, touch);
-            }
-        }
-        Some(())
-    }
-
-    pub fn host_write(&mut self, block: usize, slot: usize) -> Option<()> {
-        let (place, stream) = self.pick_for_copy(block, slot)?;
-        let new = pattern(self.next_number());
-        self.holds.clear();
-        let Held { buffer, tenant, value, .. } = &mut self.blocks[place];
-        match buffer {
-            Buffer::Untyped(_) => return None,
-            Buffer::Pinned(buffer) => {
-                self.witness.host_write(*tenant, &mut buffer.write().unwrap(), new);
-            }
-            Buffer::Device(buffer) => {
-                buffer.copy_from_slice(&vec![new; tenant.len], &stream.arc).unwrap();
-            }
-        }
-        *value = Some(new);
-        Some(())
-    }
-
-    pub fn cpu_scope(&mut self, lens: [usize; 3], align: usize) -> Option<()> {
-        let stream = self.streams[0].clone();
-        let mut worker = self.cpu_worker.take().unwrap_or_else(|| self.pools[0].cpu_worker("cpu"));
-        let (before, memory) = (self.live.len(), Memory::Pageable);
-        worker.scope(|outer| {
-            let first = self.stamped(Some(outer), memory, &stream, lens[0], align).unwrap();
-            outer.scope(|inner| self.stamped(Some(inner), memory, &stream, lens[1], 8).map(drop));
-            self.live.pop();
-            let last = self.stamped(Some(outer), memory, &stream, lens[2], 1).unwrap();
-            self.audit();
-            for (block, tenant) in [first, last] {
-                self.expect_on_host(&block, tenant, pattern(tenant.number));
-            }
-        });
-        self.live.truncate(before);
-        self.cpu_worker = Some(worker);
-        Some(())
-    }
-
-    pub fn gpu_scope(&mut self, slot: usize, lens: [usize; 3], align: usize) -> Option<()> {
-        let stream = self.stream(slot)?;
-        let staging = if stream.device == 0 { Memory::Pinned } else { Memory::Device };
-        let before = self.live.len();
-        self.pools[stream.device].gpu_worker("gpu", &stream.arc).scope(|outer| {
-            let first = self.scratch(outer, Memory::Device, &stream, lens[0], align);
-            let kept = self.live.len();
-            outer.scope(|inner| {
-                self.scratch(inner, Memory::Device, &stream, lens[1], 256);
-                self.scratch(inner, staging, &stream, lens[2], align);
-                self.audit();
-            });
-            self.live.truncate(kept);
-            self.scratch(outer, staging, &stream, lens[2], 256);
-            if let Some(first) = first {
-                self.launch(&stream, first, Touch::Expect(pattern(first.number)));
-            }
-        });
-        self.live.truncate(before);
-        Some(())
-    }
-
-    /// A piece that the stream reads, and that is dropped long before its scope ends.
-    fn scratch(
-        &mut self,
-        scope: &dyn Allocator,
-        memory: Memory,
-        stream: &Stream,
-        len: usize,
-        align: usize,
-    ) -> Option<Tenant> {
-        let (block, tenant) = self.stamped(Some(scope), memory, stream, len, align)?;
-        self.launch(stream, tenant, Touch::Expect(pattern(tenant.number)));
-        if memory == Memory::Pinned {
-            block.record_stream(&stream.arc).unwrap();
-            self.shared.push(tenant);
-        }
-        Some(tenant)
     }
 }
 

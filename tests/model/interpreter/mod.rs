@@ -4,7 +4,10 @@
 
 mod audit;
 mod blocks;
+mod copies;
+mod faults;
 pub mod ops;
+mod scopes;
 mod streams;
 mod witness;
 mod world;

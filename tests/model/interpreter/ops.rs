@@ -1,7 +1,7 @@
 //! What a program can do to a pool. Any bytes decode to a valid program, so that proptest and the
 //! fuzzer share one generator, and smaller bytes to a simpler one, so that failures shrink.
 
-use stratapool::HeapMode;
+use stratapool::{HeapMode, SimFault};
 
 pub const PAGE: usize = 2 << 20;
 pub const THREADS: usize = 3;
@@ -18,6 +18,25 @@ pub struct Setup {
     pub waits: bool,
     /// Whether the pools are in checked mode, which must find no damage in a correct program.
     pub checked: bool,
+    /// Whether each block is a driver allocation. A drop then waits, so no stream is ever held.
+    pub pass_through: bool,
+    /// Whether captures begin. Each drop of a graph's block sleeps in pass-through mode.
+    pub captures: bool,
+    /// Whether the program asks for write-combined memory, and not for cacheable in its place.
+    pub combines: bool,
+    /// Whether outages happen. Like write-combined memory, they excuse some refusals.
+    pub faults: bool,
+}
+
+/// A run of calls into the backend that fail.
+#[derive(Clone, Copy, Debug)]
+pub struct Outage {
+    /// How many succeed first.
+    pub after: usize,
+    pub calls: usize,
+    /// Whether only calls that manage memory count. Otherwise these are lost among the events.
+    pub memory_only: bool,
+    pub fault: SimFault,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -34,6 +53,7 @@ pub enum StreamKind {
 pub enum Memory {
     Device,
     Pinned,
+    WriteCombined,
     Pageable,
 }
 
@@ -48,9 +68,9 @@ pub enum Op {
         len: usize,
         align: usize,
     },
-    /// A typed buffer, whose uses the pool orders.
+    /// A typed buffer, whose uses the pool orders. It is not pageable.
     Buffer {
-        pinned: bool,
+        memory: Memory,
         stream: usize,
         len: usize,
         written: bool,
@@ -131,6 +151,8 @@ pub enum Op {
         device: usize,
         patient: bool,
     },
+    /// It takes the place of any earlier outage.
+    Fail(Outage),
     /// The acting thread exits, and a new one takes its place.
     Exit,
 }
@@ -138,14 +160,19 @@ pub enum Op {
 /// An operation, and the thread that does it.
 pub type Step = (usize, Op);
 
-pub fn setup([pages, flags]: [u8; 2], mode: HeapMode) -> Setup {
+pub fn setup([pages, flags, extras]: [u8; 3], mode: HeapMode) -> Setup {
     let pages = [4, 2, 3, 6, 8, 12, 16, 64][usize::from(pages) / 32];
+    let pass_through = extras >= 240;
     Setup {
         mode,
         pages,
         machine_is_small: flags & 3 == 3,
         waits: flags >> 2 & 3 == 3,
         checked: flags >= 224,
+        pass_through,
+        captures: !pass_through || flags >> 4 & 7 == 5,
+        combines: extras & 3 == 3,
+        faults: extras >> 2 & 3 == 3,
     }
 }
 
@@ -155,15 +182,25 @@ pub fn step(bytes: [u8; 8]) -> Step {
     let align = if f < 160 { 256 } else { 1 << (f % 22) };
     let memory = match e {
         0..160 => Memory::Device,
-        160..240 => Memory::Pinned,
+        160..208 => Memory::Pinned,
+        208..240 => Memory::WriteCombined,
         _ => Memory::Pageable,
     };
     let op = match op {
         0..50 => Op::Free { block },
         50..80 => Op::Allocate { memory, stream, len, align },
-        80..110 => Op::Buffer { pinned: memory != Memory::Device, stream, len, written: f < 192 },
+        80..110 => {
+            let memory = if memory == Memory::Pageable { Memory::Pinned } else { memory };
+            Op::Buffer { memory, stream, len, written: f < 192 }
+        }
         110..115 => Op::FreeOn { block, stream },
-        115..140 => Op::Read { block, stream },
+        115..134 => Op::Read { block, stream },
+        134..140 => Op::Fail(Outage {
+            after: a / 32,
+            calls: [1, 1, 1, 1, 2, 3, 8, 40][b / 32],
+            memory_only: c >= 128,
+            fault: if d < 128 { SimFault::OutOfMemory } else { SimFault::IllegalAddress },
+        }),
         140..154 => Op::Write { block, stream },
         154..158 => Op::Zero { block, stream },
         158..176 => Op::Transfer { block, stream, home: (d < 160).then(|| slot(c)) },

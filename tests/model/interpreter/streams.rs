@@ -47,10 +47,13 @@ pub struct Capture {
     pub number: u64,
     /// The stream that began it, and those that joined.
     members: Vec<(Stream, Queue)>,
+    /// The homes of the other device buffers that it writes.
+    pub outputs: Vec<Stream>,
 }
 
 pub struct Graph {
     graph: SimGraph,
+    /// The streams whose earlier work may touch its memory.
     members: Vec<Stream>,
 }
 
@@ -86,8 +89,7 @@ impl World {
 
     pub fn hold(&mut self, slot: usize) -> Option<()> {
         let stream = self.stream(slot).filter(|stream| self.capture_of(stream).is_none())?;
-        self.holds.push(stream.arc.hold().unwrap());
-        Some(())
+        (!self.setup.pass_through).then(|| self.holds.push(stream.arc.hold().unwrap()))
     }
 
     pub fn join(&mut self, slot: usize, after: usize) -> Option<()> {
@@ -119,18 +121,19 @@ impl World {
     pub fn begin_capture(&mut self, slot: usize) -> Option<()> {
         let can_begin =
             |stream: &Stream| stream.kind != StreamKind::Default && self.capture.is_none();
-        let stream = self.stream(slot).filter(can_begin)?;
+        let stream = self.stream(slot).filter(|stream| self.setup.captures && can_begin(stream))?;
         stream.arc.begin_capture().unwrap();
         let (number, queue) = (self.next_number(), stream.queue());
-        self.capture = Some(Capture { number, members: vec![(stream, queue)] });
+        self.capture =
+            Some(Capture { number, members: vec![(stream, queue)], outputs: Vec::new() });
         Some(())
     }
 
     pub fn end_capture(&mut self) -> Option<()> {
         let is_ours = |capture: &mut Capture| capture.members[0].0.queue() == capture.members[0].1;
-        let Capture { members, .. } = self.capture.take_if(is_ours)?;
+        let Capture { members, outputs, .. } = self.capture.take_if(is_ours)?;
         let graph = members[0].0.arc.end_capture().expect("the pool broke the capture");
-        let members = members.into_iter().map(|(stream, _)| stream).collect();
+        let members = members.into_iter().map(|(stream, _)| stream).chain(outputs).collect();
         self.graphs.push(Graph { graph, members });
         Some(())
     }
@@ -140,7 +143,8 @@ impl World {
         let stream = self.stream(slot).filter(|_| self.capture.is_none())?;
         let Graph { graph, members } = &self.graphs[graph.checked_rem(self.graphs.len())?];
         members.iter().for_each(|member| stream.arc.join(&member.arc).unwrap());
-        // SAFETY: captured work only peeks at pinned memory, on the thread that has the world.
+        // SAFETY: the CPU leaves alone the pinned memory that a graph writes or expects a value in.
+        // Peeks at the rest run while the CPU is in the pool or the machine.
         unsafe { graph.launch(&stream.arc) }.unwrap();
         self.graph_may_be_queued = true;
         Some(())

@@ -18,6 +18,7 @@ pub struct Tenant {
     pub padded: usize,
     pub device: usize,
     pub residency: Residency,
+    pub is_combined: bool,
     /// The capture in which it was allocated.
     pub capture: Option<u64>,
 }

@@ -6,6 +6,7 @@ use stratapool::SimHold;
 use stratapool::prelude::*;
 
 use super::blocks::Held;
+use super::faults::Faults;
 use super::ops::{Memory, Op, PAGE, STREAMS, Setup, StreamKind};
 use super::streams::{Capture, Graph, Stream};
 use super::witness::{Tenant, Witness};
@@ -18,6 +19,8 @@ pub struct World {
     pub live: Vec<Tenant>,
     /// The allocations that other streams or graphs have used, and that may be pending once freed.
     pub shared: Vec<Tenant>,
+    /// The pinned allocations since a segment last went back, and how many had gone back by then.
+    pub pinned_past: (Vec<Tenant>, u64),
     pub capture: Option<Capture>,
     pub graphs: Vec<Graph>,
     pub graph_may_be_queued: bool,
@@ -28,6 +31,7 @@ pub struct World {
     pub sim: Sim,
     pub setup: Setup,
     pub witness: Witness,
+    pub faults: Faults,
     numbers: u64,
 }
 
@@ -36,7 +40,10 @@ impl World {
         use StreamKind::*;
         let bytes = setup.pages * PAGE;
         let sim = if setup.machine_is_small { Sim::with_memory(bytes) } else { Sim::new() };
-        let mut builder = Pool::builder().heap_mode(setup.mode).checked(setup.checked);
+        let mut builder = Pool::builder()
+            .heap_mode(setup.mode)
+            .checked(setup.checked)
+            .pass_through(setup.pass_through);
         if !setup.machine_is_small {
             builder = builder.device_limit(bytes).pinned_limit(bytes);
         }
@@ -55,12 +62,14 @@ impl World {
             blocks: Vec::new(),
             live: Vec::new(),
             shared: Vec::new(),
+            pinned_past: (Vec::new(), 0),
             capture: None,
             graphs: Vec::new(),
             graph_may_be_queued: false,
             streams: streams.map(|(kind, device)| Stream::new(&sim, kind, device)),
             cpu_worker: None,
             pools,
+            faults: Faults::of(&sim),
             sim,
             setup,
             witness: Witness::default(),
@@ -74,6 +83,7 @@ impl World {
     }
 
     pub fn step(&mut self, op: Op) {
+        self.faults.log().struck = false;
         self.apply(op);
         self.audit();
     }
@@ -82,10 +92,10 @@ impl World {
     fn apply(&mut self, op: Op) -> Option<()> {
         match op {
             Op::Allocate { memory, stream, len, align } => {
-                self.allocate(memory, stream, len, align)
+                self.allocate(self.in_place_of(memory), stream, len, align)
             }
-            Op::Buffer { pinned, stream, len, written } => {
-                self.buffer(pinned, stream, len, written)
+            Op::Buffer { memory, stream, len, written } => {
+                self.buffer(self.in_place_of(memory), stream, len, written)
             }
             Op::Free { block } => self.free(block),
             Op::FreeOn { block, stream } => self.free_on(block, stream),
@@ -106,10 +116,21 @@ impl World {
             Op::EndCapture | Op::Exit => self.end_capture(),
             Op::Replay { graph, stream } => self.replay(graph, stream),
             Op::DropGraph { graph } => self.drop_graph(graph),
-            Op::Reserve { memory, stream, len } => self.reserve(memory, stream, len),
-            Op::Trim { device, patient } => {
-                (patient || !self.is_stuck()).then(|| _ = self.pools[device].trim().unwrap())
+            Op::Reserve { memory, stream, len } => {
+                self.reserve(self.in_place_of(memory), stream, len)
             }
+            Op::Trim { device, patient } => {
+                (patient || !self.is_stuck()).then(|| _ = self.excuse(self.pools[device].trim()))
+            }
+            Op::Fail(outage) => self.setup.faults.then(|| self.faults.log().outage = Some(outage)),
+        }
+    }
+
+    fn in_place_of(&self, memory: Memory) -> Memory {
+        if memory == Memory::WriteCombined && !self.setup.combines {
+            Memory::Pinned
+        } else {
+            memory
         }
     }
 
@@ -126,11 +147,13 @@ impl World {
         self.ask(memory, &stream, len, 256, |pool| match memory {
             Memory::Device => pool.device(&stream.arc).reserve(len),
             Memory::Pinned => pool.pinned().reserve(len),
+            Memory::WriteCombined => pool.pinned().write_combined().reserve(len),
             Memory::Pageable => pool.host().reserve(len),
         })
     }
 
-    /// Reads and frees every block and lets all work run. Then a trim must leave nothing.
+    /// Reads and frees every block and lets all work run. Then a trim must leave nothing
+    /// but what an outage has put in quarantine.
     pub fn finish(&mut self) {
         self.holds.clear();
         while !self.blocks.is_empty() {
@@ -139,6 +162,8 @@ impl World {
         }
         (0..self.graphs.len()).for_each(|graph| _ = self.replay(graph, 1));
         self.graphs.clear();
+        self.faults.log().outage = None;
+        let is_exact = !self.faults.log().may_have_lost_memory;
         self.sim.synchronize().unwrap();
         for pool in &self.pools {
             if self.setup.checked {
@@ -146,11 +171,19 @@ impl World {
             }
             pool.trim().unwrap();
             let stats = pool.stats();
-            let left = [stats.device, stats.pinned, stats.pageable].map(|u| u.reserved_bytes);
-            assert_eq!(left, [0; 3], "a trim of an idle pool left memory:\n{stats}");
+            let left = [
+                // A borrowed stream keeps, as cached memory, what it could not fence at a free.
+                (stats.device, !is_exact),
+                (stats.pinned, !is_exact && stats.pinned.pending_bytes > 0),
+                (stats.pageable, false),
+            ];
+            let is_empty =
+                left.iter().all(|(usage, excused)| *excused || usage.reserved_bytes == 0);
+            assert!(is_empty, "a trim of an idle pool left memory:\n{stats}");
         }
+        self.faults.log().failed_unmaps = 0;
         self.audit();
         self.streams = [0; STREAMS].map(|_| Stream::new(&self.sim, StreamKind::Default, 0));
-        assert_eq!(self.sim.live_streams(), 0, "an empty pool kept a stream");
+        assert!(!is_exact || self.sim.live_streams() == 0, "an empty pool kept a stream");
     }
 }
