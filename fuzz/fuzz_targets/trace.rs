@@ -1,4 +1,5 @@
-//! Any bytes are a trace whose events pair up, or get an error that can be printed.
+//! Any bytes are a trace whose events pair up, or get an error that can be printed. Either way, it
+//! makes no difference in what pieces they arrive.
 #![no_main]
 
 #[allow(dead_code, unused_imports)]
@@ -6,18 +7,29 @@
 mod trace;
 
 use std::collections::BTreeMap;
-use std::io::Read;
+use std::io::{self, Read};
 
-use trace::Event;
+use trace::{Allocation, Event, Summary};
 
-fn check(input: impl Read) {
-    let (mut live, mut most) = (BTreeMap::new(), 0);
+/// A pipe that gives a few bytes at a time.
+struct Trickle<'a>(&'a [u8]);
+
+impl Read for Trickle<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let len = buffer.len().min(1 + self.0.len() % 7);
+        self.0.read(&mut buffer[..len])
+    }
+}
+
+fn check(input: impl Read) -> Result<(Summary, Vec<(Allocation, String)>), String> {
+    let (mut live, mut most, mut all) = (BTreeMap::new(), 0, Vec::new());
     let outcome = trace::read::<trace::Error>(input, |event| {
         match event {
-            Event::Allocate { allocation, .. } => {
+            Event::Allocate { allocation, tag } => {
                 assert!(allocation.slot <= most && allocation.stream < trace::MAX_STREAMS);
                 assert_eq!(live.insert(allocation.slot, allocation), None);
                 most = live.len().max(most);
+                all.push((allocation, tag.to_owned()));
             }
             Event::Free { allocation, stream } => {
                 assert!(stream < trace::MAX_STREAMS);
@@ -26,13 +38,19 @@ fn check(input: impl Read) {
         }
         Ok(())
     });
-    if let Err(error) = outcome {
-        assert!(!error.to_string().is_empty());
-    }
+    let summary = outcome.map_err(|error| error.to_string())?;
+    assert!(all.iter().all(|(allocation, _)| allocation.stream < summary.streams));
+    assert!(summary.cut_at.is_none() || !summary.warnings().is_empty());
+    Ok((summary, all))
 }
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    check(bytes);
-    // Random bytes seldom get past the header.
-    check(b"Action,Pointer,Size,Stream,Residency,Tag\n".chain(bytes));
+    let (whole, trickled) = (check(bytes), check(Trickle(bytes)));
+    match (&whole, &trickled) {
+        // Damage in gzip data is noticed up to a buffer ahead of the line that is being read.
+        (Err(one), Err(other)) if bytes.starts_with(b"\x1f\x8b") => {
+            assert!(!one.is_empty() && !other.is_empty());
+        }
+        _ => assert_eq!(whole, trickled),
+    }
 });
