@@ -24,6 +24,7 @@ from c_api import (
     refusal,
 )
 from isolation import MIB, build, isolated
+from stratapool import _native
 
 
 def has_driver() -> bool:
@@ -201,3 +202,14 @@ copies = {{line.split()[-1] for line in open("/proc/self/maps") if "libstratapoo
 print(stratapool.stats().pageable.live_bytes, len(copies))
 """
     assert subprocess.check_output([sys.executable, "-c", script]) == b"77 1\n"
+
+
+def test_the_packages_structs_are_as_large_as_the_headers(tmp_path):
+    mirrors = {"allocation": _native.Allocation, "statistics": _native.Stats}
+    checks = [
+        f'_Static_assert(sizeof(stratapool_{name}) == {ctypes.sizeof(mirror)}, "{name}");'
+        for name, mirror in mirrors.items()
+    ]
+    source = tmp_path / "sizes.c"
+    source.write_text("\n".join(['#include "stratapool.h"', *checks, ""]))
+    build("cc", source, tmp_path / "sizes.o", "-std=c11", "-c")

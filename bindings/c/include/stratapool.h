@@ -74,7 +74,7 @@ typedef enum stratapool_status {
 } stratapool_status;
 
 /**
- * Where memory is.
+ * Where memory is. Later versions may add kinds.
  */
 typedef enum stratapool_residency {
     /**
@@ -115,6 +115,10 @@ typedef struct stratapool_allocation {
      * The device that it is on, or -1 for host memory.
      */
     int device;
+    /**
+     * Zeros, where later versions can add facts.
+     */
+    uint64_t unused[4];
 } stratapool_allocation;
 
 /**
@@ -180,6 +184,10 @@ typedef struct stratapool_statistics {
      * The GPU's memory.
      */
     struct stratapool_usage device;
+    /**
+     * Zeros, where a later version can add a kind of memory.
+     */
+    uint64_t unused[16];
 } stratapool_statistics;
 
 #ifdef __cplusplus
@@ -193,7 +201,8 @@ extern "C" {
  *
  * # Safety
  *
- * `stream` is a default stream, or a live one of the device's primary context.
+ * `pointer` is null or can be written. `stream` is a default stream, or a live one of the device's
+ * primary context.
  */
 enum stratapool_status stratapool_alloc_device(void **pointer,
                                                size_t size,

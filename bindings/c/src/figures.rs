@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-/// Where memory is.
+/// Where memory is. Later versions may add kinds.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub enum Residency {
@@ -27,6 +27,8 @@ pub struct Allocation {
     pub residency: Residency,
     /// The device that it is on, or -1 for host memory.
     pub device: c_int,
+    /// Zeros, where later versions can add facts.
+    pub unused: [u64; 4],
 }
 
 impl From<stratapool::Allocation> for Allocation {
@@ -37,7 +39,8 @@ impl From<stratapool::Allocation> for Allocation {
             _ => (Residency::Pageable, -1),
         };
         let stratapool::Allocation { address, requested_bytes, reserved_bytes, .. } = found;
-        Self { address: address as usize, requested_bytes, reserved_bytes, residency, device }
+        let (address, unused) = (address as usize, [0; 4]);
+        Self { address, requested_bytes, reserved_bytes, residency, device, unused }
     }
 }
 
@@ -97,4 +100,10 @@ pub struct Stats {
     pub pinned: Usage,
     /// The GPU's memory.
     pub device: Usage,
+    /// Zeros, where a later version can add a kind of memory.
+    pub unused: [u64; 16],
 }
+
+// Callers provide the memory for these, so a new field must come out of `unused`.
+const _: () = assert!(size_of::<Allocation>() == 64);
+const _: () = assert!(size_of::<Usage>() == 128 && size_of::<Stats>() == 512);

@@ -101,7 +101,8 @@ fn report() -> Result<String> {
 ///
 /// # Safety
 ///
-/// `stream` is a default stream, or a live one of the device's primary context.
+/// `pointer` is null or can be written. `stream` is a default stream, or a live one of the device's
+/// primary context.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn stratapool_alloc_device(
     pointer: *mut *mut c_void,
@@ -238,6 +239,7 @@ pub unsafe extern "C" fn stratapool_stats(device: c_int, stats: *mut Stats) -> S
             pageable: Usage::total([blocks.pageable.usage()]),
             pinned: Usage::total(pools.iter().map(|pool| pool.pinned)),
             device: Usage::total(pools.iter().map(|pool| pool.device)),
+            unused: [0; 16],
         };
         // SAFETY: the caller's promise.
         unsafe { stats.write(figures) };

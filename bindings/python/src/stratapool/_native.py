@@ -39,7 +39,12 @@ class Usage(ctypes.Structure):
 
 
 class Stats(ctypes.Structure):
-    _fields_ = (("pageable", Usage), ("pinned", Usage), ("device", Usage))
+    _fields_ = (
+        ("pageable", Usage),
+        ("pinned", Usage),
+        ("device", Usage),
+        ("unused", c_uint64 * 16),
+    )
 
 
 class Allocation(ctypes.Structure):
@@ -49,6 +54,7 @@ class Allocation(ctypes.Structure):
         ("reserved_bytes", c_size_t),
         ("residency", c_int),
         ("device", c_int),
+        ("unused", c_uint64 * 4),
     )
 
 

@@ -28,7 +28,9 @@ class Usage:
     reserved_bytes: int
     """What the pool really holds of the driver's or the system's memory."""
     peak_live_bytes: int
+    """The most that was live at once."""
     peak_reserved_bytes: int
+    """The most that was reserved at once."""
     total_requested_bytes: int
     """The sum of all requests ever served."""
     limit_bytes: int | None
