@@ -1,8 +1,8 @@
 // A stand-in for libcuda, with two devices and no virtual memory, for the tests that have no GPU.
 //
-// Device memory is host memory, and copies happen at once. An event recorded while its stream is *held*
-// does not pass until fake_release. Like the real driver, it gives a new stream a destroyed one's
-// handle. It aborts on what would crash the real one, or break a capture.
+// Device memory is host memory. While a stream is *held*, its events do not pass and its copies do not
+// run, until fake_release or a wait for it. Like the real driver, it gives a new stream a destroyed
+// one's handle. It aborts on what would crash the real one, or break a capture.
 
 #include <cuda.h>
 #include <sys/mman.h>
@@ -10,9 +10,10 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <functional>
 #include <map>
 #include <mutex>
-#include <set>
+#include <utility>
 #include <vector>
 
 struct CUctx_st {
@@ -38,12 +39,14 @@ struct CUevent_st {
 namespace {
 
 CUctx_st primaries[] = {{0}, {1}}, secondary = {0};
-CUstream_st streams[64], default_stream = {1, nullptr, nullptr};
+// The two default streams wait for each other, so they share an id.
+CUstream_st streams[64], legacy = {1, nullptr, nullptr}, per_thread = legacy;
 cuuint64_t last_id = 1;
 int contexts_made = 0;
-bool shut_down = false;
+bool shut_down = false, record_fails = false;
 std::mutex lock;
-auto &held = *new std::set<cuuint64_t>;
+// The work that is queued on each held stream.
+auto &held = *new std::map<cuuint64_t, std::vector<std::function<void()>>>;
 auto &mappings = *new std::map<void *, size_t>;
 thread_local CUcontext current, outer;
 
@@ -56,7 +59,7 @@ void forbid(bool misuse, const char *what) {
 
 CUstream live(CUstream stream) {
     if (reinterpret_cast<size_t>(stream) <= 2) {
-        return &default_stream;
+        return stream == CU_STREAM_PER_THREAD ? &per_thread : &legacy;
     }
     forbid(stream->id == 0, "a destroyed stream");
     return stream;
@@ -73,6 +76,31 @@ CUresult map(void **start, size_t len) {
     return *start == MAP_FAILED ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_SUCCESS;
 }
 
+void unmap(void *start) {
+    munmap(start, mappings.at(start));
+    mappings.erase(start);
+}
+
+bool is_mapped(const void *address) {
+    auto next = mappings.upper_bound(const_cast<void *>(address));
+    return next != mappings.begin() && (--next, address < (char *)next->first + next->second);
+}
+
+void finish(cuuint64_t stream) {
+    for (auto &work : held[stream]) work();
+    held.erase(stream);
+}
+
+// A copy of pageable memory waits for its stream. A captured one never runs.
+void copy(void *to, const void *from, size_t len, CUstream s) {
+    if (live(s)->capture || len == 0) return;
+    if (held.count(live(s)->id) && is_mapped(to) && is_mapped(from)) {
+        return held[live(s)->id].push_back([=] { std::memcpy(to, from, len); });
+    }
+    finish(live(s)->id);
+    std::memcpy(to, from, len);
+}
+
 }  // namespace
 
 #define CALL(signature, ...)                               \
@@ -83,8 +111,9 @@ CUresult map(void **start, size_t len) {
         return CUDA_SUCCESS;                               \
     }
 
-CALL(fake_hold(CUstream s), held.insert(live(s)->id))
-CALL(fake_release(), held.clear())
+CALL(fake_hold(CUstream s), held[live(s)->id])
+CALL(fake_release(), while (!held.empty()) finish(held.begin()->first))
+CALL(fake_fail_next_record(), record_fails = true)
 CALL(fake_contexts_made(int *count), *count = contexts_made)
 CALL(fake_secondary_context(CUcontext *c), *c = &secondary)
 
@@ -102,34 +131,44 @@ CALL(cuCtxSetCurrent(CUcontext c), current = c)
 CALL(cuCtxPushCurrent(CUcontext c), outer = current; current = c)
 CALL(cuCtxPopCurrent(CUcontext *c), *c = current; current = outer)
 CALL(cuCtxGetDevice(CUdevice *device), *device = current->device)
+CALL(cuCtxSynchronize(), )
 CALL(cuCtxEnablePeerAccess(CUcontext, unsigned), )
 CALL(cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *), )
 
 CALL(cuMemAlloc(CUdeviceptr *start, size_t len), return map(reinterpret_cast<void **>(start), len))
 CALL(cuMemHostAlloc(void **start, size_t len, unsigned), return map(start, len))
-CALL(cuMemFree(CUdeviceptr start), munmap((void *)start, mappings.at((void *)start)))
-CALL(cuMemFreeHost(void *start), munmap(start, mappings.at(start)))
-CALL(cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t len, CUstream s), live(s);
-     std::memcpy((void *)to, (void *)from, len))
+CALL(cuMemFree(CUdeviceptr start), unmap((void *)start))
+CALL(cuMemFreeHost(void *start), unmap(start))
+CALL(cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t len, CUstream s),
+     copy((void *)to, (void *)from, len, s))
+CALL(cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t len, CUstream s),
+     copy((void *)to, from, len, s))
+CALL(cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t len, CUstream s),
+     copy(to, (void *)from, len, s))
+CALL(cuPointerGetAttributes(unsigned, CUpointer_attribute *, void **kinds, CUdeviceptr address),
+     *(unsigned *)*kinds = is_mapped((void *)address))
 
 CALL(cuStreamCreate(CUstream *s, unsigned), *s = streams; while ((*s)->id != 0) ++*s;
      **s = {++last_id, current, nullptr})
 CALL(cuStreamDestroy(CUstream s), live(s)->id = 0)
-CALL(cuStreamSynchronize(CUstream s), held.erase(live(s)->id))
+CALL(cuStreamSynchronize(CUstream s), finish(live(s)->id))
 CALL(cuStreamWaitEvent(CUstream s, CUevent e, unsigned), live(s);
-     if (held.count(e->stream)) held.insert(live(s)->id))
+     if (held.count(e->stream)) held[live(s)->id])
 CALL(cuStreamGetCtx(CUstream s, CUcontext *c), *c = live(s)->context)
 CALL(cuStreamGetId(CUstream s, unsigned long long *id), *id = live(s)->id;
      forbid(live(s)->capture, "the id of a capturing stream"))
 
 CALL(cuEventCreate(CUevent *e, unsigned), *e = new CUevent_st{0})
 CALL(cuEventDestroy(CUevent e), delete e)
-CALL(cuEventRecord(CUevent e, CUstream s), e->stream = held.count(live(s)->id) ? live(s)->id : 0)
+CALL(cuEventRecord(CUevent e, CUstream s),
+     if (std::exchange(record_fails, false)) return CUDA_ERROR_OUT_OF_MEMORY;
+     e->stream = held.count(live(s)->id) ? live(s)->id : 0)
+CALL(cuEventSynchronize(CUevent e), finish(e->stream))
 CALL(cuEventQuery(CUevent e), if (held.count(e->stream)) return CUDA_ERROR_NOT_READY)
 
 CALL(cuStreamBeginCapture(CUstream s, CUstreamCaptureMode),
      live(s)->capture = new CUgraph_st{++last_id, {}})
-CALL(cuStreamEndCapture(CUstream s, CUgraph *graph), *graph = live(s)->capture; s->capture = nullptr)
+CALL(cuStreamEndCapture(CUstream s, CUgraph *graph), *graph = std::exchange(live(s)->capture, nullptr))
 CALL(cuStreamIsCapturing(CUstream s, CUstreamCaptureStatus *status),
      *status = CUstreamCaptureStatus(live(s)->capture != nullptr))
 CALL(cuStreamGetCaptureInfo_v2(CUstream s, CUstreamCaptureStatus *status, cuuint64_t *id,

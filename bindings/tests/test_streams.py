@@ -136,6 +136,22 @@ def test_a_graph_keeps_what_was_allocated_or_freed_in_its_capture():
 
 
 @isolated()
+def test_a_graph_keeps_an_older_block_freed_in_a_capture_on_the_per_thread_stream():
+    stream, graph = c_void_p(2), c_void_p()
+    older = allocate("device", SIZE, 0, stream)
+    cuda("cuStreamBeginCapture_v2", stream, 0)
+    call("free_device", older, stream)
+    cuda("cuStreamEndCapture", stream, byref(graph))
+    later = allocate("device", SIZE, 0, stream)
+    assert abs(later - older) >= SIZE
+    call("free_device", later, stream)
+    assert pending() == SIZE
+    cuda("cuGraphDestroy", graph)
+    stratapool.trim()
+    assert stratapool.stats().device.reserved_bytes == 0
+
+
+@isolated()
 def test_a_block_passed_from_one_graph_to_the_next_is_kept_for_both():
     stream, first, second = new_stream(), c_void_p(), c_void_p()
     cuda("cuStreamBeginCapture_v2", stream, 0)
@@ -245,6 +261,11 @@ def test_the_c_example_runs(fake_driver, tmp_path):
     libraries = ["-std=c99", "-lstratapool_c", f"-L{fake_driver}", "-lcuda"]
     output = subprocess.check_output([build("cc", source, tmp_path / "example", *libraries)])
     assert output.startswith(b"1048576 of 1048576 numbers came back\n")
+
+
+def test_the_rust_drop_in(fake_driver):
+    target = ["--profile=dev", "--package=stratapool-c", "--test=drop_in"]
+    subprocess.run(["cargo", "test", "--locked", *target], cwd=BINDINGS, check=True)
 
 
 def test_the_torch_hook_throws_and_frees_at_exit(fake_driver, tmp_path):

@@ -19,6 +19,7 @@ pub use host::HostBuffer;
 pub use owned::Transfer;
 pub use pinned::{PinnedArray, PinnedBuffer, PinnedRead, PinnedWrite};
 pub use pitched::{PitchedArray, PitchedBuffer, PitchedView};
+pub(crate) use staging::WORTH_STAGING;
 pub(crate) use view::Span;
 pub use view::{DeviceView, OnStream};
 

@@ -11,7 +11,7 @@ use crate::store::{Crew, Helpers, Job, Staging};
 
 /// Below this the driver's own copy is about as fast. From about 3 MiB on the driver's waits for the stream
 /// too, so staging makes no call block that did not.
-const WORTHWHILE: usize = 4 << 20;
+pub(crate) const WORTH_STAGING: usize = 4 << 20;
 /// The least and the most that a slot holds.
 const PIECE: (usize, usize) = (256 << 10, 2 << 20);
 /// A helper is worth waking for this much.
@@ -48,7 +48,7 @@ pub(super) unsafe fn copy(
     route: Route,
 ) -> Result<bool> {
     let bytes = route.shape.bytes();
-    if bytes < WORTHWHILE || cfg!(loom) {
+    if bytes < WORTH_STAGING || cfg!(loom) {
         return Ok(false);
     }
     let helpers = (bytes / SHARE).min(Helpers::most());

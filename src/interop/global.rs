@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
-use cudarc::driver::{CudaContext, CudaStream, DevicePtr, DeviceRepr, HostSlice, ValidAsZeroBits};
+use cudarc::driver::{
+    CudaContext, CudaStream, DevicePtr, DeviceRepr, HostSlice, SyncOnDrop, ValidAsZeroBits,
+};
 
 use crate::backend::cuda::Cuda;
 use crate::backend::sealed::Stream;
-use crate::buffer::{DeviceBuffer, PinnedBuffer};
+use crate::buffer::{DeviceBuffer, PinnedBuffer, WORTH_STAGING};
 use crate::error::{Error, Result};
 use crate::pool::{Builder, Pool};
 use crate::sync::unmodelled::OnceLock;
@@ -119,7 +121,8 @@ pub trait PooledStream: sealed::Sealed {
     /// For `alloc_zeros`.
     fn pooled_zeros<T: DeviceRepr + ValidAsZeroBits>(&self, len: usize) -> Result<DeviceBuffer<T>>;
 
-    /// For `clone_htod`.
+    /// For `clone_htod`. A large slice of pageable memory goes through pinned staging, as in
+    /// [`copy_from_slice`](crate::DeviceArray::copy_from_slice).
     fn pooled_htod<T: DeviceRepr, Src: HostSlice<T> + ?Sized>(
         &self,
         from: &Src,
@@ -154,17 +157,28 @@ impl PooledStream for Arc<CudaStream> {
         &self,
         from: &Src,
     ) -> Result<DeviceBuffer<T>> {
-        // SAFETY: the copy writes every value.
+        // SAFETY: the copy writes every value, or the buffer is dropped.
         let mut to = unsafe { self.pooled_uninit(from.len()) }?;
-        self.memcpy_htod(from, &mut to)?;
-        Ok(to)
+        // SAFETY: the values are used only on this stream, or by the CPU if they need no guard.
+        let (values, guard) = unsafe { from.stream_synced_slice(self) };
+        self.context().bind_to_thread()?;
+        if values.len() != to.len() {
+            return Err(Error::LengthMismatch { from: values.len(), to: to.len() });
+        }
+        // A source with a guard may be ready only in stream order.
+        if matches!(guard, SyncOnDrop::Sync(None)) && gains_from_staging(values, &to) {
+            to.copy_from_slice(values, self)?;
+        } else {
+            self.memcpy_htod(values, &mut to)?;
+        }
+        unless_deferred(self, to)
     }
 
     fn pooled_dtod<T: DeviceRepr, Src: DevicePtr<T>>(&self, from: &Src) -> Result<DeviceBuffer<T>> {
         // SAFETY: the copy writes every value.
         let mut to = unsafe { self.pooled_uninit(from.len()) }?;
         self.memcpy_dtod(from, &mut to)?;
-        Ok(to)
+        unless_deferred(self, to)
     }
 
     fn pooled_dtoh<T: DeviceRepr, Src: DevicePtr<T>>(&self, from: &Src) -> Result<PinnedBuffer<T>> {
@@ -177,8 +191,22 @@ impl PooledStream for Arc<CudaStream> {
             unsafe { to.values().zero() };
         }
         self.memcpy_dtoh(from, &mut to)?;
-        Ok(to)
+        unless_deferred(self, to)
     }
+}
+
+/// Whether the pool's copy is the faster, and blocks no more than cudarc's. That one waits for the
+/// stream too if the source is large and pageable, but not if it is pinned or the copy is captured.
+fn gains_from_staging<T>(values: &[T], to: &DeviceBuffer<T>) -> bool {
+    size_of_val(values) >= WORTH_STAGING
+        && !Stream::may_be_capturing(&**to.stream())
+        && !to.span.home().stream.driver.is_pinned(values.as_ptr().addr())
+}
+
+/// A copy that could not be ordered has left its error in the context, and its result is not to be used.
+fn unless_deferred<R>(stream: &CudaStream, result: R) -> Result<R> {
+    stream.context().check_err()?;
+    Ok(result)
 }
 
 /// A copy in the global pool, made on the home stream.

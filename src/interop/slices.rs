@@ -9,32 +9,43 @@ use cudarc::driver::{
 
 use super::defer;
 use crate::backend::cuda::CudaFence;
-use crate::backend::sealed::Stream;
 use crate::buffer::{DeviceArray, DeviceView, HostBuffer, PinnedArray, PinnedRead, PinnedWrite};
 use crate::error::{Error, Result};
 use crate::order::{Intent, Proof, Use};
 use crate::store::Lease;
 
+const NO_GUARD: SyncOnDrop = SyncOnDrop::Sync(None);
+
 /// Orders `stream` after the block's conflicting uses. The guard records this one.
-fn guard<'a>(block: &'a Lease, stream: &'a CudaStream, intent: Intent) -> SyncOnDrop<'a> {
-    let begin = || -> Result<Option<&'a CudaFence>> {
-        let Some(driver) = &block.shared().driver else { return Ok(None) };
-        let raw = driver.identify(stream)?;
-        let fence = block.begin(Use { stream: raw, intent, proof: Proof::Offered })?;
-        // SAFETY: the block keeps the fence until it is next borrowed exclusively, or dropped.
-        Ok(fence
-            .as_ref()
-            .and_then(CudaFence::of)
-            .map(|fence| unsafe { &*std::ptr::from_ref(fence) }))
-    };
-    match begin() {
-        Ok(Some(fence)) => fence.guard(stream),
-        Ok(None) => SyncOnDrop::Sync(None),
+fn try_guard<'a>(block: &'a Lease, stream: &CudaStream, intent: Intent) -> Result<SyncOnDrop<'a>> {
+    let Some(driver) = &block.shared().driver else { return Ok(NO_GUARD) };
+    let raw = driver.identify(stream)?;
+    let fence = block.begin(Use { stream: raw, intent, proof: Proof::Offered })?;
+    let Some(fence) = fence.as_ref().and_then(CudaFence::of) else { return Ok(NO_GUARD) };
+    // SAFETY: the block keeps the fence until it is next borrowed exclusively, or dropped.
+    Ok(unsafe { &*std::ptr::from_ref(fence) }.guard(stream))
+}
+
+fn guard<'a>(block: &'a Lease, stream: &CudaStream, intent: Intent) -> SyncOnDrop<'a> {
+    try_guard(block, stream, intent)
+        .map_err(|error| defer(error, block, stream))
+        .unwrap_or(NO_GUARD)
+}
+
+/// The values for a copy, and its guard. After a failure there are no values: cudarc makes the copy
+/// all the same, and the CPU must not meet it. A guard that synchronised would not do, since cudarc
+/// gives up on that when it finds the deferred error.
+fn lend<'a, T>(
+    values: *mut [T],
+    block: &'a Lease,
+    stream: &CudaStream,
+    intent: Intent,
+) -> (*mut [T], SyncOnDrop<'a>) {
+    match try_guard(block, stream, intent) {
+        Ok(guard) => (values, guard),
         Err(error) => {
             defer(error, block, stream);
-            // cudarc queues the work all the same, and the CPU must not meet it.
-            let is_on_host = block.home().is_none() && !block.shared().birth.is_inherited();
-            SyncOnDrop::Sync((is_on_host && !stream.may_be_capturing()).then_some(stream))
+            (std::ptr::slice_from_raw_parts_mut(values.cast(), 0), NO_GUARD)
         }
     }
 }
@@ -99,16 +110,18 @@ impl<T> HostSlice<T> for PinnedArray<'_, T> {
         &'a self,
         stream: &'a CudaStream,
     ) -> (&'a [T], SyncOnDrop<'a>) {
+        let (values, guard) = lend(self.values().as_ptr(), &self.block, stream, Intent::Read);
         // SAFETY: the caller uses the slice only on the stream, which waits for the writes.
-        (unsafe { &*self.values().as_ptr() }, guard(&self.block, stream, Intent::Read))
+        (unsafe { &*values }, guard)
     }
 
     unsafe fn stream_synced_mut_slice<'a>(
         &'a mut self,
         stream: &'a CudaStream,
     ) -> (&'a mut [T], SyncOnDrop<'a>) {
+        let (values, guard) = lend(self.values().as_ptr(), &self.block, stream, Intent::Exclusive);
         // SAFETY: the caller uses the slice only on the stream, which waits for all uses.
-        (unsafe { &mut *self.values().as_ptr() }, guard(&self.block, stream, Intent::Exclusive))
+        (unsafe { &mut *values }, guard)
     }
 }
 
@@ -122,7 +135,9 @@ impl<T> HostSlice<T> for PinnedRead<'_, T> {
         &'a self,
         stream: &'a CudaStream,
     ) -> (&'a [T], SyncOnDrop<'a>) {
-        (self, guard(self.block, stream, Intent::Read))
+        let all = std::ptr::from_ref::<[T]>(self).cast_mut();
+        let (values, guard) = lend(all, self.block, stream, Intent::Read);
+        (&self[..values.len()], guard)
     }
 
     unsafe fn stream_synced_mut_slice<'a>(
@@ -132,7 +147,7 @@ impl<T> HostSlice<T> for PinnedRead<'_, T> {
         stream
             .context()
             .record_err::<()>(Err(Error::Unsupported("a read guard is not a destination").into()));
-        (&mut [], SyncOnDrop::Sync(None))
+        (&mut [], NO_GUARD)
     }
 }
 
@@ -146,8 +161,9 @@ impl<T> HostSlice<T> for PinnedWrite<'_, T> {
         stream: &'a CudaStream,
     ) -> (&'a [T], SyncOnDrop<'a>) {
         self.note_copy(Intent::Read);
+        let (values, guard) = lend(self.values.as_ptr(), self.block, stream, Intent::Read);
         // SAFETY: the caller uses the slice only on the stream, which waits for the writes.
-        (unsafe { &*self.values.as_ptr() }, guard(self.block, stream, Intent::Read))
+        (unsafe { &*values }, guard)
     }
 
     unsafe fn stream_synced_mut_slice<'a>(
@@ -155,8 +171,9 @@ impl<T> HostSlice<T> for PinnedWrite<'_, T> {
         stream: &'a CudaStream,
     ) -> (&'a mut [T], SyncOnDrop<'a>) {
         self.note_copy(Intent::Write);
+        let (values, guard) = lend(self.values.as_ptr(), self.block, stream, Intent::Exclusive);
         // SAFETY: the caller uses the slice only on the stream, which waits for all uses.
-        (unsafe { &mut *self.values.as_ptr() }, guard(self.block, stream, Intent::Exclusive))
+        (unsafe { &mut *values }, guard)
     }
 }
 
@@ -167,13 +184,13 @@ impl<T> HostSlice<T> for HostBuffer<T> {
     }
 
     unsafe fn stream_synced_slice<'a>(&'a self, _: &'a CudaStream) -> (&'a [T], SyncOnDrop<'a>) {
-        (self, SyncOnDrop::Sync(None))
+        (self, NO_GUARD)
     }
 
     unsafe fn stream_synced_mut_slice<'a>(
         &'a mut self,
         _: &'a CudaStream,
     ) -> (&'a mut [T], SyncOnDrop<'a>) {
-        (self, SyncOnDrop::Sync(None))
+        (self, NO_GUARD)
     }
 }

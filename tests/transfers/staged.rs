@@ -7,7 +7,7 @@ use stratapool::prelude::*;
 use stratapool::{Call, SimFault};
 
 use crate::common::*;
-use crate::on_every_rig;
+use crate::{calls, on_every_rig};
 
 on_every_rig!(
     pinned_memory_is_not_staged_again,
@@ -187,4 +187,21 @@ fn a_failure_in_mid_copy_leaves_no_piece_under_way() {
         assert!(device.to_vec().unwrap() == stamped(WORDS, 1));
         assert_eq!(sim.misuses(), [""; 0]);
     }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_drop_in_stages_a_pageable_upload_and_does_not_wait_for_a_pinned_one() {
+    let rig = Gpu::new();
+    let (pool, stream) = (stratapool::global(&rig.context).unwrap(), rig.stream());
+    let values = stamped(WORDS, 1);
+    let copies = calls(pool.backend(), Call::Copy, || drop(stream.pooled_htod(&values).unwrap()));
+    assert!(copies > 1, "{copies}");
+    assert!(stream.pooled_htod(&values).unwrap().to_vec().unwrap() == values);
+
+    let pinned = pool.pinned().copy_of(&values).unwrap();
+    let hold = rig.hold(&stream);
+    let uploaded = stream.pooled_htod(&pinned).unwrap();
+    drop(hold);
+    assert!(uploaded.to_vec().unwrap() == values);
 }
