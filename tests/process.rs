@@ -233,15 +233,22 @@ fn a_forked_child_wakes_its_own_futures_and_not_its_parents() {
         }
     }
 
+    // Alone, since the threads of other tests may hold locks that the child's threads need.
+    if !is_child() {
+        return assert!(printed_by(again().spawn().unwrap()).contains("1 passed"));
+    }
     // Starts a transfer that is pending, and gives the step that lets it finish and be woken.
     let start = || {
         let (sim, flag) = (Sim::new(), Arc::new(Flag(false.into())));
-        let (stream, pool) = (sim.new_stream(), Pool::builder().build(sim).unwrap());
+        let (stream, pool) = (sim.new_stream(), Pool::builder().build(sim.clone()).unwrap());
         let (from, to) = (pool.pinned().zeros::<u8>(1), pool.device(&stream).zeros(1));
         let hold = stream.hold().unwrap();
         let mut transfer = Transfer::upload(from.unwrap(), to.unwrap(), &stream).unwrap();
         let waker = Waker::from(flag.clone());
         assert!(Pin::new(&mut transfer).poll(&mut Context::from_waker(&waker)).is_pending());
+        let queries = || sim.calls().count(stratapool::Call::QueryEvent);
+        let own = queries();
+        eventually("the waker thread's start", || queries() > own);
         (flag.clone(), move || {
             drop(hold);
             eventually("the wake", || flag.0.load(Ordering::SeqCst));
