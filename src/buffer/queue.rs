@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::staging::{self, Direction, Route};
 use super::{DeviceView, PinnedArray, Span};
 use crate::backend::sealed::Stream;
-use crate::backend::{Capture, Driver, Fence, RawStream, Rows, Shape};
-use crate::error::{Error, Result};
+use crate::backend::{Driver, Fence, RawStream, Rows, Shape};
+use crate::error::Result;
 use crate::order::Intent;
 use crate::residency::Residency;
 use crate::store::{Lease, Staging, queue_fenced};
@@ -40,6 +40,15 @@ impl<'a> Side<'a> {
     /// For a copy of more than one row.
     pub(super) fn pitch(self, pitch: usize) -> Self {
         Self { rows: Rows { pitch, ..self.rows }, ..self }
+    }
+}
+
+/// Waits for the whole stream when it drops: after a fence has failed, or in a panic.
+struct LastResort<'a>(&'a dyn Driver, RawStream);
+
+impl Drop for LastResort<'_> {
+    fn drop(&mut self) {
+        _ = self.0.synchronize(self.1);
     }
 }
 
@@ -90,9 +99,10 @@ impl<'a, S: Stream> Queue<'a, S> {
         // The driver is done with pageable memory when its call returns, but not with pinned.
         if self.driver.is_pinned(host.address) {
             let fence = self.driver.event(self.raw.context, false)?;
+            let last_resort = LastResort(self.driver, self.raw);
             let outcome = self.using([device], direct);
             let waited = fence.record(self.raw).and_then(|()| fence.wait());
-            return outcome.and(waited.inspect_err(|_| _ = self.driver.synchronize(self.raw)));
+            return outcome.and(waited.map(|()| std::mem::forget(last_resort)));
         }
         let route = Route { direction, host, device: device.rows, shape };
         self.using([device], || {
@@ -115,10 +125,7 @@ impl<'a, S: Stream> Queue<'a, S> {
     }
 
     fn check_running(&self, otherwise: &'static str) -> Result<()> {
-        match self.driver.capture(self.raw)? {
-            Capture::Off => Ok(()),
-            _ => Err(Error::Unsupported(otherwise)),
-        }
+        self.driver.check_running(self.raw, otherwise)
     }
 
     /// Queues `work` after the conflicting uses of the sides' blocks, and notes it as one of each.

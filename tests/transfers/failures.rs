@@ -69,3 +69,15 @@ fn pinned_memory_cannot_be_read_or_written_beside_an_unfenced_copy() {
     drop(pinned);
     assert_late_copies_hit_nobody(&sim, &pool, KIB);
 }
+
+#[test]
+fn a_panic_in_a_copy_to_a_slice_of_pinned_memory_still_waits_for_it() {
+    let (sim, pool, stream, sevens) = start(KIB);
+    let mut pinned = pool.pinned().zeros(KIB).unwrap();
+    let mut slice = pinned.write().unwrap();
+    panic_in(&sim, || sevens.copy_to_slice(&mut slice, &stream));
+    slice.fill(1);
+    sim.synchronize().unwrap();
+    assert!(*slice == [1; KIB], "the copy ran after the call had ended");
+}
+
