@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use slab::Slab;
 
+use super::aliases::Aliases;
 use super::plan::{self, Plan};
 use super::region::{Zone, is_fixed, region_id, region_index};
 use super::{Heap, HeapMode};
@@ -12,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::range::{Extent, GRAIN, Ranges};
 use crate::sync::{MutexGuard, Ordering};
 
-/// Each page of a paged region is a hole, mapped or retiring, and
+/// Each page of a paged region is a hole, mapped or an alias, and
 /// `reserved = (mapped + spare) * page + fixed regions + stuck`.
 #[derive(Default)]
 pub(super) struct State {
@@ -25,8 +26,9 @@ pub(super) struct State {
     demand: usize,
     /// Pages made for the request in hand, and not mapped yet.
     spare: Vec<Page>,
-    /// The old addresses of moved pages. They stay mapped until the work queued on them has run.
-    retiring: Vec<(Vec<Extent>, Vec<Fence>)>,
+    aliases: Aliases,
+    /// Pages that are to be released once they have no alias. They count as stuck.
+    doomed: Vec<Page>,
     /// The segments that the program reserved as huge pages.
     huge: Vec<Extent>,
     /// The heap is closing, so a trim keeps those no longer.
@@ -142,8 +144,10 @@ impl Backing<'_> {
     /// Returns false if the driver ran out of memory. The plan's tail is then the caller's too.
     pub(crate) fn carry_out(&mut self, plan: &Plan, fences: Vec<Fence>) -> Result<bool> {
         let page = self.heap.page;
-        let pages_of = |runs: &[Extent]| -> Vec<usize> {
-            runs.iter().flat_map(|run| (run.start..run.end()).step_by(page)).collect()
+        let pages_of = |runs: &[Extent]| -> Vec<Extent> {
+            let starts = |run: Extent| (run.start..run.end()).step_by(page);
+            let pages = |&run| starts(run).map(move |start| Extent { start, len: page, ..run });
+            runs.iter().flat_map(pages).collect()
         };
         let (targets, donors) = (pages_of(&plan.missing), pages_of(&plan.donors));
         let new_pages = targets.len() - donors.len();
@@ -156,32 +160,31 @@ impl Backing<'_> {
         }
 
         let State { spare, mapped, .. } = &*self.state;
-        let pages = donors.iter().map(|donor| &mapped[donor]).chain(spare.iter().rev());
+        let pages = donors.iter().map(|donor| &mapped[&donor.start]).chain(spare.iter().rev());
         let source = &self.heap.source;
-        let mut done = 0;
-        let outcome = (targets.iter().zip(pages))
-            .try_for_each(|(&target, handle)| source.map(target, page, handle).map(|()| done += 1))
+        let mut done = Vec::new();
+        let map = |(&target, handle): (&Extent, &Page)| {
+            source.map(target.start, page, handle).map(|()| done.push((handle.0, target)))
+        };
+        let outcome = (targets.iter().zip(pages).try_for_each(map))
             .and_then(|()| plan.missing.iter().try_for_each(|run| source.open(run.start, run.len)));
-        self.fill_holes(&plan.missing);
         if let Err(error) = outcome {
-            let first_unmapped = targets.get(done).copied().unwrap_or(usize::MAX);
-            for run in &plan.missing {
-                let border = first_unmapped.clamp(run.start, run.end());
-                run.with_bounds(run.start, border).into_iter().for_each(|part| self.vacate(part));
-                if let Some(untouched) = run.with_bounds(border, run.end()) {
-                    self.state.holes.insert(untouched, 0);
-                }
-            }
+            self.fill_holes(&targets[..done.len()]);
+            self.state.aliases.add(done, Vec::new());
+            self.sweep();
             return self.refused(error).map(|()| false);
         }
 
-        let State { spare, mapped, retiring, .. } = &mut *self.state;
+        self.fill_holes(&plan.missing);
+        let State { spare, mapped, aliases, .. } = &mut *self.state;
+        let old = donors.iter().map(|&donor| (mapped[&donor.start].0, donor));
+        aliases.add(old.collect(), fences);
         for (index, target) in targets.into_iter().enumerate() {
-            let handle = donors.get(index).map_or_else(|| spare.pop(), |old| mapped.remove(old));
-            mapped.insert(target, handle.expect("a page for each target"));
+            let donor = donors.get(index);
+            let handle = donor.map_or_else(|| spare.pop(), |old| mapped.remove(&old.start));
+            mapped.insert(target.start, handle.expect("a page for each target"));
         }
         if !donors.is_empty() {
-            retiring.push((plan.donors.clone(), fences));
             self.heap.page_moves.fetch_add(donors.len() as u64, Ordering::Relaxed);
             self.sweep();
         }
@@ -306,6 +309,11 @@ impl Backing<'_> {
     }
 
     fn release_page(&mut self, handle: Page) -> Result<()> {
+        if self.state.aliases.holds(&handle) {
+            self.state.doomed.push(handle);
+            self.heap.stuck.fetch_add(self.heap.page, Ordering::Relaxed);
+            return Ok(());
+        }
         let outcome = self.heap.source.release_page(handle);
         match outcome {
             Ok(()) => self.heap.reserved.fetch_sub(self.heap.page, Ordering::Relaxed),
@@ -317,9 +325,13 @@ impl Backing<'_> {
 
     fn release_spares(&mut self) {
         while let Some(handle) = self.state.spare.pop() {
-            if let Err(error) = self.release_page(handle) {
-                tracing::warn!(%error, "the driver would not take a page back");
-            }
+            self.release_or_warn(handle);
+        }
+    }
+
+    fn release_or_warn(&mut self, handle: Page) {
+        if let Err(error) = self.release_page(handle) {
+            tracing::warn!(%error, "the driver would not take a page back");
         }
     }
 
@@ -333,7 +345,7 @@ impl Backing<'_> {
     /// Gives the address space back, if nothing is mapped in it.
     pub(crate) fn close(&mut self) {
         self.sweep();
-        if !(self.state.mapped.is_empty() && self.state.retiring.is_empty()) {
+        if !(self.state.mapped.is_empty() && self.state.aliases.is_empty()) {
             return;
         }
         for (hole, _) in self.state.holes.drain(0, |_| true) {
@@ -343,27 +355,13 @@ impl Backing<'_> {
         }
     }
 
-    /// Unmaps the old addresses of moved pages, where no work needs them any more.
+    /// Unmaps the aliases that no work needs any more, and releases the pages that only they kept.
     fn sweep(&mut self) {
-        for (runs, mut fences) in std::mem::take(&mut self.state.retiring) {
-            fences.retain(|fence| fence.has_passed() != Ok(true));
-            if fences.is_empty() {
-                runs.into_iter().for_each(|run| self.vacate(run));
-            } else {
-                self.state.retiring.push((runs, fences));
-            }
-        }
-    }
-
-    /// Unmaps addresses whose pages are accounted for elsewhere. One that fails is tried again later.
-    fn vacate(&mut self, run: Extent) {
-        let page = self.heap.page;
-        for start in (run.start..run.end()).step_by(page) {
-            let old = Extent { start, len: page, ..run };
-            match self.heap.source.unmap(start, page) {
-                Ok(()) => self.state.holes.insert(old, 0),
-                Err(_) => self.state.retiring.push((vec![old], Vec::new())),
-            }
+        let State { aliases, holes, doomed, .. } = &mut *self.state;
+        aliases.sweep(&*self.heap.source).into_iter().for_each(|hole| holes.insert(hole, 0));
+        for handle in std::mem::take(doomed) {
+            self.heap.stuck.fetch_sub(self.heap.page, Ordering::Relaxed);
+            self.release_or_warn(handle);
         }
     }
 

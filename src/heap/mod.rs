@@ -4,6 +4,7 @@
 //! is the mapped memory that nobody holds. [`Backing`] makes the driver calls.
 #![forbid(unsafe_code)]
 
+mod aliases;
 mod backing;
 mod plan;
 mod region;

@@ -4,8 +4,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use stratapool::SimFault;
 use stratapool::prelude::*;
+use stratapool::{Call, SimFault};
 
 use crate::common::*;
 
@@ -128,4 +128,22 @@ fn any_call_may_fail_under_pressure() {
 #[test]
 fn any_call_may_fail_in_a_capture() {
     sweep(a_capture_in_a_scope);
+}
+
+#[test]
+fn a_page_that_would_not_unmap_stays_on_the_books_until_it_does() {
+    let rig = Simulated::start(HeapMode::Pages);
+    let pool = rig.pool();
+    rig.sim.intercept(|call| match call {
+        Call::SetAccess | Call::UnmapPage => Err(SimFault::IllegalAddress),
+        _ => Ok(()),
+    });
+    assert!(pool.pinned().zeros::<u8>(3 * MIB).is_err());
+    assert_eq!(pool.stats().pinned.pending_bytes, 4 * MIB);
+    rig.audit(&pool);
+
+    rig.sim.intercept(|_| Ok(()));
+    assert_eq!(pool.trim(), Ok(4 * MIB));
+    assert_eq!(pool.stats().pinned.reserved_bytes, 0);
+    rig.audit(&pool);
 }

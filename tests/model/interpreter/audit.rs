@@ -115,9 +115,8 @@ impl World {
         // In pass-through mode the pool counts each segment in whole grains.
         let segments = self.sim.calls().count(Call::AllocateSegment) as usize;
         let rounding = if self.setup.pass_through { segments * (GRAIN - 1) } else { 0 };
-        let least = held.saturating_sub(self.faults.log().failed_unmaps * PAGE);
         assert!(
-            (least..=held + rounding).contains(&reserved),
+            (held..=held + rounding).contains(&reserved),
             "{residency}: {reserved}, {held} held"
         );
     }

@@ -21,8 +21,6 @@ pub struct Log {
     pub struck: bool,
     /// Whether a call has ever failed without which memory cannot be shown idle, or given back.
     pub may_have_lost_memory: bool,
-    /// Each may keep a page that the pool has released alive, until the pool unmaps it again.
-    pub failed_unmaps: usize,
     /// The copies that were queued.
     pub copies: usize,
 }
@@ -48,7 +46,6 @@ impl Log {
             Some(Outage { calls: calls @ 1.., fault, .. }) => {
                 *calls -= 1;
                 self.struck = true;
-                self.failed_unmaps += usize::from(call == UnmapPage);
                 self.may_have_lost_memory |= matches!(
                     call,
                     CreateEvent | RecordEvent | QueryEvent | WaitOnStream | ReleasePage

@@ -181,7 +181,6 @@ impl World {
                 left.iter().all(|(usage, excused)| *excused || usage.reserved_bytes == 0);
             assert!(is_empty, "a trim of an idle pool left memory:\n{stats}");
         }
-        self.faults.log().failed_unmaps = 0;
         self.audit();
         self.streams = [0; STREAMS].map(|_| Stream::new(&self.sim, StreamKind::Default, 0));
         assert!(!is_exact || self.sim.live_streams() == 0, "an empty pool kept a stream");
