@@ -106,6 +106,7 @@ pub use stats::{Allocation, Damage, Owner, Share, Stats, Usage};
 #[cfg(doctest)]
 #[doc = include_str!("../docs/memory.md")]
 #[doc = include_str!("../docs/streams.md")]
+#[doc = include_str!("../docs/transfers.md")]
 struct Manual;
 
 /// The names that most programs need.

@@ -125,8 +125,3 @@ impl<T: DeviceRepr, B: Backend> DeviceView<'_, T, B> {
 pub(super) fn same_length(from: usize, to: usize) -> Result<()> {
     if from == to { Ok(()) } else { Err(Error::LengthMismatch { from, to }) }
 }
-
-/// The manual's examples, as tests.
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/transfers.md")]
-struct Manual;
