@@ -1,6 +1,8 @@
 //! Every lock and atomic in the crate, so that `--cfg loom` can swap in the model checker's.
 
 #[cfg(not(loom))]
+mod backoff;
+#[cfg(not(loom))]
 mod seat;
 #[cfg(not(loom))]
 mod spin;
@@ -15,7 +17,7 @@ pub(crate) use {
     seat::{prepare_seats, take_seat},
     spin::{SpinGuard, SpinLock},
     std::sync::OnceLock,
-    std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize},
+    std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize},
     std::thread_local,
 };
 

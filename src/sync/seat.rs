@@ -65,6 +65,13 @@ pub(super) fn has_barrier() -> bool {
     HAS_BARRIER.load(Ordering::Relaxed)
 }
 
+/// The frequent side's half of the barrier. It is a full one whenever it matters, which is while
+/// another thread is in [`barrier_on_all_threads`].
+#[inline(always)]
+pub(super) fn light_barrier() {
+    std::sync::atomic::compiler_fence(Ordering::SeqCst);
+}
+
 /// Returns once every thread has run a full barrier.
 pub(super) fn barrier_on_all_threads() {
     const PRIVATE_EXPEDITED: i32 = 8;

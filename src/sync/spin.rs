@@ -1,21 +1,18 @@
-//! The lock of the fast path.
+//! The lock of the fast path. `tests/loom_lock.rs` compiles this file against models of its imports.
 
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::ptr;
-use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering, compiler_fence};
-use std::time::Duration;
 
-use super::linger;
+use super::backoff::wait_until;
 use super::seat::{self, Seat};
+use super::{AtomicPtr, AtomicUsize, Ordering};
 
 /// A thread is favoured after it has had the lock this many times in a row. Each time that a favour is
 /// withdrawn, at the cost of some microseconds, the next takes twice as long to earn, up to a bound.
-const STREAK: u32 = 256;
+const STREAK: u32 = if cfg!(loom) { 1 } else { 256 };
 const MAX_DOUBLINGS: u32 = 8;
-/// How often a waiter tries after each pause.
-const TRIES: usize = 4;
 
 /// A lock for short sections with no driver call in them. Nobody is woken, so its release is a plain
 /// store.
@@ -82,7 +79,7 @@ impl<T> SpinLock<T> {
         // A seat has room for one lock.
         let seat = seat::mine().filter(|seat| seat.inside.load(Ordering::Relaxed) == 0)?;
         seat.inside.store(ptr::from_ref(self).addr(), Ordering::Release);
-        compiler_fence(Ordering::SeqCst);
+        seat::light_barrier();
         if ptr::eq(self.favourite.load(Ordering::Acquire), seat) {
             return Some(&seat.inside);
         }
@@ -112,7 +109,7 @@ impl<T> SpinLock<T> {
     }
 
     fn try_latch(&self) -> bool {
-        self.latch.swap(1, Ordering::Acquire) == 0
+        self.latch.compare_exchange(0, 1, Ordering::Acquire, Ordering::Relaxed).is_ok()
     }
 
     /// Under the latch. Returns the seat of the favourite, who may still be inside.
@@ -131,30 +128,6 @@ impl<T> SpinLock<T> {
 
     fn is_noted_in(&self, seat: &Seat) -> bool {
         seat.inside.load(Ordering::Acquire) == ptr::from_ref(self).addr()
-    }
-}
-
-#[cold]
-fn wait_until(mut is_over: impl FnMut() -> bool) {
-    for round in 0_u64.. {
-        match round {
-            // Long pauses let the holder run many operations while it has the value in its cache.
-            // Each change of hands costs as much as twenty of them. Longer ones would starve a waiter.
-            0..8 => linger(Duration::from_micros(2 << round.min(2))),
-            8..128 => {
-                std::thread::yield_now();
-                linger(Duration::from_micros(8));
-            }
-            // Yielding alone would never let a holder of lower priority run.
-            _ => std::thread::sleep(Duration::from_micros(20)),
-        }
-        // A busy holder lets go for only a moment, which a single try would mostly miss.
-        for _ in 0..TRIES {
-            if is_over() {
-                return;
-            }
-            std::hint::spin_loop();
-        }
     }
 }
 
@@ -183,10 +156,11 @@ impl<T> Drop for SpinGuard<'_, T> {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 mod tests {
     use std::hint::black_box;
     use std::sync::atomic::AtomicBool;
+    use std::time::Duration;
 
     use super::*;
 

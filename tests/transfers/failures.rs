@@ -80,4 +80,3 @@ fn a_panic_in_a_copy_to_a_slice_of_pinned_memory_still_waits_for_it() {
     sim.synchronize().unwrap();
     assert!(*slice == [1; KIB], "the copy ran after the call had ended");
 }
-

@@ -1,0 +1,32 @@
+//! How a thread waits for a spin lock.
+
+use std::time::Duration;
+
+use super::linger;
+
+/// How often a waiter tries after each pause.
+const TRIES: usize = 4;
+
+#[cold]
+pub(super) fn wait_until(mut is_over: impl FnMut() -> bool) {
+    for round in 0_u64.. {
+        match round {
+            // Long pauses let the holder run many operations while it has the value in its cache.
+            // Each change of hands costs as much as twenty of them. Longer ones would starve a waiter.
+            0..8 => linger(Duration::from_micros(2 << round.min(2))),
+            8..128 => {
+                std::thread::yield_now();
+                linger(Duration::from_micros(8));
+            }
+            // Yielding alone would never let a holder of lower priority run.
+            _ => std::thread::sleep(Duration::from_micros(20)),
+        }
+        // A busy holder lets go for only a moment, which a single try would mostly miss.
+        for _ in 0..TRIES {
+            if is_over() {
+                return;
+            }
+            std::hint::spin_loop();
+        }
+    }
+}

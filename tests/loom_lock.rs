@@ -1,0 +1,141 @@
+//! Loom models of the lanes' lock, which the pool's own models replace with a mutex.
+//!
+//! `membarrier` and its light counterpart are modelled as the two full barriers that they amount to.
+#![cfg(loom)]
+
+#[path = "../src/sync/spin.rs"]
+mod spin;
+
+use std::sync::Arc;
+
+use loom::cell::Cell;
+use loom::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
+use loom::thread;
+
+use spin::SpinLock;
+
+mod backoff {
+    pub fn wait_until(mut is_over: impl FnMut() -> bool) {
+        while !is_over() {
+            loom::thread::yield_now();
+        }
+    }
+}
+
+mod seat {
+    use std::cell::Cell;
+
+    use loom::sync::atomic::{AtomicUsize, Ordering, fence};
+
+    #[derive(Default)]
+    pub struct Seat {
+        pub inside: AtomicUsize,
+    }
+
+    loom::thread_local!(static MINE: Cell<Option<&'static Seat>> = Cell::new(None));
+
+    pub fn take() {
+        MINE.with(|mine| mine.set(Some(Box::leak(Box::default()))));
+    }
+
+    pub fn mine() -> Option<&'static Seat> {
+        MINE.with(Cell::get)
+    }
+
+    pub fn has_barrier() -> bool {
+        true
+    }
+
+    pub fn light_barrier() {
+        fence(Ordering::SeqCst);
+    }
+
+    pub fn barrier_on_all_threads() {
+        fence(Ordering::SeqCst);
+    }
+}
+
+/// Loom reports any two accesses to the cell that the lock has not ordered.
+struct Count(Cell<u32>);
+
+impl Default for Count {
+    fn default() -> Self {
+        Self(Cell::new(0))
+    }
+}
+
+impl Count {
+    fn increment(&self) {
+        self.0.set(self.0.get() + 1);
+    }
+}
+
+type Lock = Arc<SpinLock<Count>>;
+
+/// A lock that favours this thread.
+fn favouring() -> Lock {
+    let lock = Lock::default();
+    (0..2).for_each(|_| drop(lock.lock()));
+    let guard = lock.lock();
+    assert_ne!(seat::mine().unwrap().inside.load(Ordering::Relaxed), 0, "it took the latch");
+    drop(guard);
+    lock
+}
+
+fn spawn<R: 'static>(lock: &Lock, run: fn(&Lock) -> R) -> thread::JoinHandle<R> {
+    let lock = lock.clone();
+    thread::spawn(move || run(&lock))
+}
+
+fn model(run: fn()) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound = Some(3);
+    builder.check(move || {
+        seat::take();
+        run();
+    });
+}
+
+#[test]
+fn the_favourite_against_a_thread_that_then_earns_the_favour() {
+    model(|| {
+        let lock = favouring();
+        let other = spawn(&lock, |lock| {
+            seat::take();
+            (0..4).for_each(|_| lock.lock().increment());
+        });
+        (0..2).for_each(|_| lock.lock().increment());
+        other.join().unwrap();
+        assert_eq!(lock.lock().0.get(), 6);
+    });
+}
+
+#[test]
+fn the_favourite_against_a_try_and_then_a_wait() {
+    model(|| {
+        let lock = favouring();
+        let other = spawn(&lock, |lock| {
+            let tried = lock.try_lock().map(|count| count.increment()).is_some();
+            lock.lock().increment();
+            u32::from(tried)
+        });
+        (0..2).for_each(|_| lock.lock().increment());
+        let tried = other.join().unwrap();
+        assert_eq!(lock.lock().0.get(), 3 + tried);
+    });
+}
+
+#[test]
+fn a_favourite_that_holds_two_locks() {
+    model(|| {
+        let (outer, inner) = (favouring(), favouring());
+        let locks = [outer.clone(), inner.clone()];
+        let other = thread::spawn(move || locks.iter().for_each(|lock| lock.lock().increment()));
+        let held = outer.lock();
+        inner.lock().increment();
+        held.increment();
+        drop(held);
+        other.join().unwrap();
+        assert_eq!([outer, inner].map(|lock| lock.lock().0.get()), [2, 2]);
+    });
+}
