@@ -87,7 +87,6 @@ forward!(&A, &mut A, Box<A>, Arc<A>);
 /// assert_eq!(pool.stats().device.pending_bytes, 0);
 /// # Ok::<(), Error>(())
 /// ```
-#[must_use = "a block is freed when it drops"]
 pub struct Block<'a>(pub(crate) Origin<'a>);
 
 pub(crate) enum Origin<'a> {
