@@ -165,7 +165,7 @@ impl<T> PinnedWrite<'_, T> {
     #[inline]
     fn wait_for(&self, flag: &AtomicBool, intent: Intent) {
         if flag.load(Ordering::Acquire) {
-            // Whatever fails, the copy is over: its own fence is waited for, or its call waited.
+            // Whatever fails, the copy is over: its own fence is waited for, or it had no values to copy.
             _ = self.block.wait_for_host(intent);
             flag.store(false, Ordering::Release);
         }
