@@ -286,6 +286,9 @@ impl Arena {
         if outermost {
             self.detours.set(0);
             cold.chunks.iter_mut().for_each(|chunk| chunk.added_at = 0);
+        } else {
+            // The gauge has published, which the outermost scope must take back.
+            self.detours.set(self.detours.get() + 1);
         }
         self.aim(cursor, cold.floor_below(cursor), origin);
     }

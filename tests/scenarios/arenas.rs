@@ -170,6 +170,22 @@ fn a_device_scope_rewinds_in_stream_order<R: Rig>(rig: &R) {
     assert_eq!(sum.slice(..4).to_vec().unwrap(), [190, 210, 230, 250]);
 }
 
+#[test]
+fn inner_scopes_of_workers_that_are_gone_add_nothing_to_the_peak() {
+    let pool = HostPool::new();
+    for _ in 0..20 {
+        let mut worker = pool.worker("cpu");
+        // The last round is warm, so only its inner scope leaves the fast path.
+        for _ in 0..4 {
+            worker.scope(|outer| {
+                outer.zeros::<u8>(60_000).unwrap();
+                outer.scope(|_| ());
+            });
+        }
+    }
+    assert_eq!(pool.usage().peak_live_bytes, 60_000);
+}
+
 on_every_rig!(
     forgotten_scratch_is_still_protected_and_freed,
     a_device_scope_rewinds_in_stream_order
