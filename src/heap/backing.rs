@@ -359,6 +359,7 @@ impl Backing<'_> {
     fn sweep(&mut self) {
         let State { aliases, holes, doomed, .. } = &mut *self.state;
         aliases.sweep(&*self.heap.source).into_iter().for_each(|hole| holes.insert(hole, 0));
+        // One that still has an alias is doomed again.
         for handle in std::mem::take(doomed) {
             self.heap.stuck.fetch_sub(self.heap.page, Ordering::Relaxed);
             self.release_or_warn(handle);

@@ -46,7 +46,7 @@ pub(crate) struct Heap {
     /// Written only under the lock of `state`, like the three below.
     reserved: AtomicUsize,
     peak_reserved: AtomicUsize,
-    /// Reserved bytes that the driver would not take back.
+    /// Reserved bytes that the driver would not take back, or would not unmap.
     stuck: AtomicUsize,
     page_moves: AtomicU64,
 }

@@ -45,10 +45,9 @@ impl Milestone {
     }
 
     /// Learns how far a stream has got among `milestones`, asking from the last backwards. Returns
-    /// whether it may have gone beyond them.
-    pub(crate) fn scout(milestones: &[Self]) -> bool {
-        let mut answers = milestones.iter().rev().map(Self::has_passed);
-        answers.position(|answer| answer == Ok(true)) == Some(0) || milestones.is_empty()
+    /// how many it has not reached.
+    pub(crate) fn scout(milestones: &[Self]) -> usize {
+        milestones.iter().rev().take_while(|milestone| milestone.has_passed() != Ok(true)).count()
     }
 
     pub(super) fn is_known_to_have_passed(&self) -> bool {

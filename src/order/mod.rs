@@ -5,14 +5,16 @@
 //! another stream is one of the block's [`Uses`], and leaves a [`Wait`] behind when it is freed.
 #![forbid(unsafe_code)]
 
+mod destination;
 mod milestone;
 mod stream;
 mod timeline;
 mod uses;
 mod wait;
 
+pub(crate) use destination::Destination;
 pub(crate) use milestone::Milestone;
 pub(crate) use stream::{Need, Stream};
 pub(crate) use timeline::{CLEAN, Cover, GRAPH_ONLY, Timeline};
-pub(crate) use uses::{Destination, Intent, Proof, Use, Uses};
+pub(crate) use uses::{Intent, Proof, Use, Uses};
 pub(crate) use wait::Wait;

@@ -136,11 +136,11 @@ impl Timeline {
     pub(crate) fn record_milestone<'a>(
         mut timelines: impl Iterator<Item = &'a Self>,
         stream: RawStream,
-        fence: Fence,
+        fence: &Fence,
     ) -> Result<Milestone> {
         let own = timelines.find(|timeline| timeline.stream.raw == stream && !timeline.eager);
         let place = own.map(|own| (own.end_epoch(), own.passed.clone()));
-        fence.record(stream).map(|()| Milestone { fence, place })
+        fence.record(stream).map(|()| Milestone { fence: fence.clone(), place })
     }
 
     /// This comes before the record: whoever still reads the old epoch has then queued its work.

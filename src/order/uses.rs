@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use super::destination::Destination;
 use super::milestone::Milestone;
 use super::stream::{Need, Stream};
 use super::timeline::{CLEAN, Cover, Timeline};
 use super::wait::Wait;
-use crate::backend::{AnyStream, Capture, Driver, Fence, Graph, RawStream};
+use crate::backend::{AnyStream, Driver, Fence, Graph, RawStream};
 use crate::error::{Error, Result, code};
 use crate::sync::Mutex;
 
@@ -57,32 +58,10 @@ pub(crate) enum Proof<'a> {
 }
 
 /// Work that is about to be queued.
-#[derive(Clone, Copy)]
 pub(crate) struct Use<'a> {
     pub stream: RawStream,
     pub intent: Intent,
     pub proof: Proof<'a>,
-}
-
-/// The graph that a stream's next work goes into, if it does not run.
-pub(crate) struct Destination(Option<Arc<Graph>>);
-
-impl Destination {
-    /// `None` if the driver is about to refuse the work.
-    pub(crate) fn of(driver: &dyn Driver, next: &Use) -> Result<Option<Self>> {
-        Ok(match (driver.capture(next.stream)?, next.intent, next.proof) {
-            (Capture::Off, ..) => Some(Self(None)),
-            (Capture::On(graph), ..) => Some(Self(Some(graph))),
-            // The work may be queued already.
-            (Capture::Blocked, Intent::Unordered, Proof::Lazy(_)) => Some(Self(None)),
-            (Capture::Blocked, Intent::Unordered, _) => return Err(CANNOT_FENCE),
-            (Capture::Blocked, ..) => None,
-        })
-    }
-
-    pub(crate) fn capture(&self) -> Option<u64> {
-        self.0.as_ref().map(|graph| graph.id)
-    }
 }
 
 /// The latest use of one kind on one stream. Stream order covers the earlier ones.
@@ -134,7 +113,17 @@ impl Uses {
         home: Option<&Timeline>,
         next: Use,
     ) -> Result<Option<Fence>> {
-        let Some(destination) = Destination::of(&**driver, &next)? else { return Ok(None) };
+        let destination = match Destination::of(&**driver, next.stream)? {
+            Some(destination) => destination,
+            // The work may be queued already.
+            None if next.intent == Intent::Unordered => Destination(None),
+            // The driver is about to refuse it, unless another thread's capture is what blocks the
+            // stream, and ends first.
+            None => {
+                self.0.lock().lost_track |= next.stream.handle == RawStream::LEGACY;
+                return Ok(None);
+            }
+        };
         let capture = destination.capture();
         let mut state = self.0.lock();
         state.order(home, &next, &destination)?;
@@ -352,7 +341,8 @@ impl State {
     ) {
         let count = self.slots.len();
         self.slots.retain(|slot| slot.number >= noted_before || !slot.serves(next, capture));
-        if count >= CROWD && self.slots.len() == count {
+        let replaces_none = self.slots.len() == count;
+        if replaces_none && count >= CROWD {
             self.slots.retain_mut(Slot::is_still_needed);
         }
         if next.intent == Intent::Exclusive {

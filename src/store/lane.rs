@@ -160,7 +160,8 @@ impl Lane {
                 self.release_run(ticket);
                 if scouted != Some(queue) {
                     let ahead = self.lock().pending.milestones_after(ticket);
-                    scouted = (!Milestone::scout(&ahead)).then_some(queue);
+                    let unreached = Milestone::scout(&ahead);
+                    scouted = (unreached > 0).then_some(queue);
                 }
             } else if waits.len() < before || was_unfenced || lost {
                 requeued.push((ticket, waits));

@@ -4,7 +4,15 @@
 use super::Lease;
 use crate::backend::{Driver, RawStream};
 use crate::error::Result;
-use crate::order::{Destination, Intent, Proof, Timeline, Use};
+use crate::order::{Destination, Intent, Proof, Timeline, Use, Uses};
+
+/// A block whose stream has been made to wait for its conflicting uses.
+struct Prepared<'a> {
+    block: &'a Lease,
+    uses: &'a Uses,
+    next: Use<'a>,
+    noted_before: u64,
+}
 
 /// Queues `work` after the conflicting uses of `blocks`, and notes it as a use of each.
 pub(crate) fn queue_fenced<const N: usize>(
@@ -13,29 +21,30 @@ pub(crate) fn queue_fenced<const N: usize>(
     blocks: [Option<(&Lease, Intent)>; N],
     work: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
-    let mut tracked = [None; N];
-    for (place, block) in tracked.iter_mut().zip(blocks) {
-        let Some((block, intent)) = block else { continue };
+    let mut tracked = [const { None }; N];
+    for (place, (block, intent)) in tracked.iter_mut().zip(blocks.into_iter().flatten()) {
         let next = Use { stream, intent, proof: Proof::Promised };
-        *place = block.tracked_uses()?.map(|uses| (block, uses, next));
+        *place = block.tracked_uses()?.map(|uses| Prepared { block, uses, next, noted_before: 0 });
     }
-    let each = || tracked.iter().flatten();
-    let Some((.., first)) = each().next() else { return work() };
-    let Some(destination) = Destination::of(driver, first)? else { return work() };
-
-    let mut noted_before = [0; N];
-    for (noted, (block, uses, next)) in noted_before.iter_mut().zip(each()) {
-        *noted = uses.prepare(block.home(), next, &destination)?;
+    if tracked.iter().all(Option::is_none) {
+        return work();
+    }
+    let destination = Destination::of(driver, stream)?.ok_or(Destination::BLOCKED)?;
+    for Prepared { block, uses, next, noted_before } in tracked.iter_mut().flatten() {
+        *noted_before = uses.prepare(block.home(), next, &destination)?;
     }
     let capture = destination.capture();
     let fence = driver.event(stream.context, capture.is_some())?;
-    let unfenced = tracked.map(|block| block.map(|(block, ..)| block.unfenced()));
+
+    let unfenced = tracked.each_ref().map(|each| each.as_ref().map(|each| each.block.unfenced()));
     let outcome = work();
-    let homes = each().filter_map(|(block, ..)| block.home()).filter(|_| capture.is_none());
-    let milestone = Timeline::record_milestone(homes, stream, fence)
+    let homes = tracked.iter().flatten().filter_map(|each| each.block.home());
+    let recorded = Timeline::record_milestone(homes.filter(|_| capture.is_none()), stream, &fence);
+    let milestone = (destination.confirm(driver, stream).inspect_err(|_| fence.discard()))
+        .and(recorded)
         .or_else(|error| outcome.clone().and(Err(error)))?;
-    for (noted, (block, uses, next)) in noted_before.into_iter().zip(each()) {
-        uses.finish(block.home(), next, capture, noted, milestone.clone());
+    for Prepared { block, uses, next, noted_before } in tracked.iter().flatten() {
+        uses.finish(block.home(), next, capture, *noted_before, milestone.clone());
     }
     unfenced.into_iter().flatten().for_each(|block| block.resolve());
     outcome

@@ -12,5 +12,6 @@ mod footprint;
 mod graphs;
 mod limits;
 mod milestones;
+mod overtaken;
 mod pinned;
 mod streams;
