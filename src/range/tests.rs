@@ -1,4 +1,4 @@
-//! The range allocator against its oracle, and its bins.
+//! The range allocator against its oracle, and its extents, bins and table.
 
 mod oracle;
 
@@ -50,4 +50,31 @@ fn the_tightest_range_serves() {
         ranges.insert(Extent { start: at * GRAIN, len: grains * GRAIN, region: 0 }, 0);
     }
     assert_eq!(ranges.allocate(1000 * GRAIN, 1, ()).unwrap().start, 5000 * GRAIN);
+}
+
+#[test]
+fn a_part_of_an_extent_keeps_its_region_and_is_never_empty() {
+    let at = |start, end| Extent { start, len: end - start, region: 7 };
+    assert_eq!(at(100, 900).with_bounds(300, 500), Some(at(300, 500)));
+    assert_eq!(at(100, 900).with_bounds(300, 300), None);
+    assert_eq!(at(100, 900).with_bounds(500, 300), None);
+
+    assert_eq!(at(200, 500).whole_pages(100), Some(at(200, 500)));
+    assert_eq!(at(201, 599).whole_pages(100), Some(at(300, 500)));
+    assert_eq!(at(201, 399).whole_pages(100), None);
+}
+
+/// More spare room would break the cost of a block's books, and less would make growth quadratic.
+#[test]
+fn the_table_of_nodes_grows_by_quarters() {
+    let mut ranges = Ranges::default();
+    ranges.insert(Extent { start: GRAIN, len: 1 << 30, region: 0 }, 0);
+    let mut growths = 0;
+    for _ in 0..20_000 {
+        let before = ranges.nodes.capacity();
+        ranges.allocate(GRAIN, 1, ()).unwrap();
+        growths += usize::from(ranges.nodes.capacity() != before);
+        assert!(ranges.nodes.capacity() <= ranges.nodes.len() * 5 / 4 + 8);
+    }
+    assert!(growths <= 40, "{growths}");
 }
