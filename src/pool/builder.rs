@@ -10,15 +10,12 @@ use super::variables::{parse_duration, parse_mode, variable};
 use super::{HostPool, Inner, Pool};
 use crate::backend::{Backend, Source};
 use crate::error::{Error, Result};
-use crate::heap::{BASE_PAGE, Heap, HeapMode};
+use crate::heap::{BASE_PAGE, Heap, HeapMode, LARGE_PAGE};
 use crate::report::Report;
 use crate::residency::Residency;
 use crate::size::parse_share;
 use crate::store::{Store, StoreOwner, Waiting};
 
-/// Larger pages map four times as fast, and the GPU copies within them a tenth faster. They also
-/// strand more memory beside each live block, so only a large device with no limit has them.
-const LARGE_PAGE: usize = 8 << 20;
 const PLENTY: usize = 8 << 30;
 
 /// The configuration of a [`Pool`], from [`Pool::builder`].

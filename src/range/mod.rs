@@ -74,7 +74,7 @@ enum State<T> {
     Gap,
     Free {
         stamp: u64,
-        /// `bin_of(len)`, on whose list it is.
+        /// `bin_of(len)`, on whose list it is, unless it is the top.
         bin: u32,
         prev: u32,
         next: u32,
@@ -98,11 +98,16 @@ struct Node<T> {
 /// The nodes tile the whole address space, in a ring linked by `below` and `above`. The lowest and
 /// highest are gaps. No other gaps are neighbours, nor are two free nodes of one region.
 ///
+/// If it `spares_top`, a free range just below the highest gap is the *top*. That is on no list, and
+/// serves only what no other can: new memory joins it, so a block there would make growth larger.
+///
 /// Each allocated range carries a `T`. Each free one carries a *stamp*, which merging raises to the
 /// highest of its parts.
 pub(crate) struct Ranges<T> {
     nodes: Vec<Node<T>>,
     spare: u32,
+    spares_top: bool,
+    top: u32,
     bins: Bins,
     /// The gaps, by their first address.
     gaps: BTreeMap<usize, u32>,
@@ -111,14 +116,23 @@ pub(crate) struct Ranges<T> {
 
 impl<T> Default for Ranges<T> {
     fn default() -> Self {
-        let (bins, gaps) = Default::default();
-        Self { nodes: Vec::new(), spare: NIL, bins, gaps, free_bytes: 0 }
+        Self::new(false)
     }
 }
 
 impl<T> Ranges<T> {
+    pub(crate) fn new(spares_top: bool) -> Self {
+        let (bins, gaps) = Default::default();
+        Self { nodes: Vec::new(), spare: NIL, spares_top, top: NIL, bins, gaps, free_bytes: 0 }
+    }
+
     pub(crate) fn free_bytes(&self) -> usize {
         self.free_bytes
+    }
+
+    /// Whether `extent` carries on where the top stops.
+    pub(crate) fn extends_top(&self, extent: Extent) -> bool {
+        self.top != NIL && self.extent_of(self.top).continues_into(extent)
     }
 
     /// Adds free addresses.
@@ -207,14 +221,18 @@ impl<T> Ranges<T> {
     }
 
     /// The best of the first few ranges in the request's own bin, or else the head of the next bin
-    /// in which every range fits.
+    /// in which every range fits, or else the top.
     #[inline(always)]
     fn find(&self, len: usize, align: usize) -> Option<u32> {
+        let fits = |node| {
+            let Node { start, len: room, .. } = *self.node(node);
+            room >= len + (start.wrapping_neg() & (align - 1))
+        };
         let own = bin_of(len);
         let (mut best, mut best_len) = (NIL, usize::MAX);
         for (node, _) in self.list(self.bins.head(own)).take(PROBES) {
-            let Node { start, len: room, .. } = *self.node(node);
-            if room >= len + (start.wrapping_neg() & (align - 1)) && room < best_len {
+            let room = self.node(node).len;
+            if fits(node) && room < best_len {
                 (best, best_len) = (node, room);
                 if room == len {
                     break;
@@ -225,7 +243,10 @@ impl<T> Ranges<T> {
             return Some(best);
         }
         let bin = if align > GRAIN { bin_of(len + align - GRAIN) } else { own };
-        Some(self.bins.head(self.bins.first_from(bin + 1)?))
+        match self.bins.first_from(bin + 1) {
+            Some(bin) => Some(self.bins.head(bin)),
+            None => Some(self.top).filter(|&top| top != NIL && fits(top)),
+        }
     }
 
     #[inline]
@@ -240,9 +261,11 @@ impl<T> Ranges<T> {
     }
 
     fn free_nodes(&self, min_len: usize) -> impl Iterator<Item = (u32, u64)> {
-        let first = self.bins.first_from(bin_of(min_len));
-        std::iter::successors(first, |bin| self.bins.first_from(bin + 1))
+        let lowest = bin_of(min_len);
+        let top = self.list(self.top).filter(move |&(top, _)| bin_of(self.node(top).len) >= lowest);
+        std::iter::successors(self.bins.first_from(lowest), |bin| self.bins.first_from(bin + 1))
             .flat_map(|bin| self.list(self.bins.head(bin)))
+            .chain(top)
     }
 
     fn give_away(&mut self, nodes: Vec<u32>) -> Vec<(Extent, u64)> {
@@ -299,6 +322,7 @@ impl<T> Ranges<T> {
             self.gaps.insert(extent.end(), rest);
         }
         self.node_mut(node).region = extent.region;
+        self.relink(self.top);
         node
     }
 
@@ -316,7 +340,23 @@ impl<T> Ranges<T> {
             self.node_mut(node).state = State::Gap;
             self.gaps.insert(extent.start, node);
         }
+        if self.spares_top {
+            self.relink(self.node(self.highest_gap()).below);
+        }
         extent
+    }
+
+    /// For a node that may have become the top, or ceased to be.
+    fn relink(&mut self, node: u32) {
+        if matches!(self.node(node).state, State::Free { .. }) {
+            let stamp = self.unlink(node);
+            self.link(node, stamp);
+        }
+    }
+
+    #[inline(always)]
+    fn highest_gap(&self) -> u32 {
+        self.node(NIL).below
     }
 
     /// Shortens a node to `keep` bytes, and returns a new one, marked as a gap, for the rest.
@@ -364,14 +404,19 @@ impl<T> Ranges<T> {
 
     #[inline(always)]
     fn link(&mut self, node: u32, stamp: u64) {
-        let len = self.node(node).len;
+        let Node { len, above, .. } = *self.node(node);
+        self.free_bytes += len;
+        if self.spares_top && above == self.highest_gap() {
+            self.node_mut(node).state = State::Free { stamp, bin: 0, prev: NIL, next: NIL };
+            self.top = node;
+            return;
+        }
         let bin = bin_of(len);
         let next = self.bins.push(bin, node);
         self.node_mut(node).state = State::Free { stamp, bin: bin as u32, prev: NIL, next };
         if let State::Free { prev, .. } = &mut self.node_mut(next).state {
             *prev = node;
         }
-        self.free_bytes += len;
     }
 
     /// Takes a free node off its list, and returns its stamp.
@@ -381,6 +426,11 @@ impl<T> Ranges<T> {
         else {
             unreachable!("only free nodes are on a list")
         };
+        self.free_bytes -= len;
+        if node == self.top {
+            self.top = NIL;
+            return stamp;
+        }
         if let State::Free { prev: link, .. } = &mut self.node_mut(next).state {
             *link = prev;
         }
@@ -388,7 +438,6 @@ impl<T> Ranges<T> {
             State::Free { next: link, .. } => *link = next,
             _ => self.bins.pop(bin as usize, next),
         }
-        self.free_bytes -= len;
         stamp
     }
 

@@ -53,6 +53,31 @@ fn the_tightest_range_serves() {
 }
 
 #[test]
+fn the_top_serves_last_wherever_it_moves() {
+    let at =
+        |at: usize, grains: usize| Extent { start: at * GRAIN, len: grains * GRAIN, region: 0 };
+    let place = |ranges: &mut Ranges<()>, grains: usize| {
+        let placed = ranges.allocate(grains * GRAIN, 1, ()).unwrap();
+        ranges.free(placed.id, 0);
+        placed.start / GRAIN
+    };
+    let mut ranges = Ranges::new(true);
+    ranges.insert(at(100, 50), 0);
+    ranges.insert(at(200, 10), 0);
+    assert_eq!(place(&mut ranges, 10), 100);
+
+    let above = ranges.insert_used(at(210, 1), ());
+    assert_eq!(place(&mut ranges, 10), 200);
+    ranges.remove(above);
+    assert_eq!(place(&mut ranges, 10), 100);
+
+    ranges.insert(at(300, 80), 0);
+    assert_eq!([10, 50, 51].map(|grains| place(&mut ranges, grains)), [200, 100, 300]);
+    ranges.drain(80 * GRAIN, |_| true);
+    assert_eq!(place(&mut ranges, 10), 100);
+}
+
+#[test]
 fn a_part_of_an_extent_keeps_its_region_and_is_never_empty() {
     let at = |start, end| Extent { start, len: end - start, region: 7 };
     assert_eq!(at(100, 900).with_bounds(300, 500), Some(at(300, 500)));

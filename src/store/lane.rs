@@ -117,6 +117,7 @@ impl Lane {
     /// Puts a vacant lane to use.
     pub(super) fn bind(&self, key: Key, timeline: Option<Arc<Timeline>>, order: &Order) -> Lease {
         let mut state = self.lock();
+        state.shelf = Shelf::new(timeline.is_some());
         (state.key, state.timeline) = (key, timeline);
         state.requested_before = state.total_requested;
         Lease::empty(self, &mut state, order)

@@ -125,6 +125,12 @@ impl Store {
             let extent = [span, order.len]
                 .into_iter()
                 .find_map(|len| stock.take(len, order.align, order.zone))?;
+            let ranges = state.shelf.zone(order.zone);
+            // Placed at the extent's own start, the block would cut the top off.
+            if ranges.extends_top(extent) {
+                ranges.insert(extent, CLEAN);
+                return state.allocate(order, &self.shared);
+            }
             Some(state.adopt(extent, CLEAN, order, &self.shared))
         })
     }

@@ -69,11 +69,18 @@ pub(super) struct Shelf {
 
 impl Default for Shelf {
     fn default() -> Self {
-        Self { zones: Default::default(), stacks: std::array::from_fn(Stack::empty) }
+        Self::new(false)
     }
 }
 
 impl Shelf {
+    /// A device's lanes spare their top ranges, which keeps growth down. Pinned memory stops growing
+    /// early and moves pages instead, of which it would then move more.
+    pub(super) fn new(on_device: bool) -> Self {
+        let zones = Zone::ALL.map(|_| Ranges::new(on_device));
+        Self { zones, stacks: std::array::from_fn(Stack::empty) }
+    }
+
     #[inline(always)]
     pub(super) fn allocate(&mut self, order: &Order) -> Option<Placed> {
         let Order { len, align, zone, ref label } = *order;

@@ -47,14 +47,25 @@ fn the_traces_have_their_exact_peaks() {
 
 #[test]
 fn the_traces_reserve_about_what_expandable_segments_do_and_fit_a_tight_limit() {
-    // PyTorch's peak reserved over peak live, on the runs that were recorded.
-    let expandable = [("gpt2-train", 1.071), ("llama-decode", 1.052), ("resnet50-train", 1.024)];
-    for ((name, peak), (same_name, ratio)) in PEAKS.into_iter().zip(expandable) {
-        assert_eq!(name, same_name);
+    // PyTorch's peak reserved bytes, on the runs that were recorded.
+    let shipped = PEAKS.into_iter().zip([1.071, 1.052, 1.024]);
+    let shipped = shipped.map(|((name, peak), ratio)| (name, (peak as f64 * ratio) as u64));
+    let others = [
+        ("footprint/bert-train", 10_815_012_864),
+        ("footprint/convnext-train", 4_588_568_576),
+        ("footprint/densenet-train", 2_355_101_696),
+        ("footprint/gpt2-beam", 2_441_084_928),
+        ("footprint/llama-ckpt", 10_450_108_416),
+        ("footprint/resnet-infer", 1_323_302_912),
+        ("footprint/t5-train", 8_705_277_952),
+        ("footprint/vit-train", 5_825_888_256),
+    ];
+    for (name, expandable) in shipped.chain(others) {
         let json = replay_file(&trace(name), &[]).exits(0).json();
-        assert!(reserved(&json) as f64 <= peak as f64 * ratio * 1.01, "{json}");
+        assert!(reserved(&json) <= expandable + expandable / 100, "{name}: {json}");
         assert_eq!(json["page_moves"], 0);
 
+        let peak = json["peak_live_bytes"].as_u64().unwrap();
         let limit = peak + peak / 50 + (64 << 20);
         let json = replay_file(&trace(name), &["--limit", &limit.to_string()]).exits(0).json();
         assert!(reserved(&json) <= limit, "{json}");

@@ -118,13 +118,25 @@ fn a_trim_that_fails_half_way_keeps_just_the_pages_that_are_still_mapped() {
 }
 
 #[test]
-fn a_large_block_may_use_the_rest_of_a_page_of_small_ones() {
+fn a_large_block_leaves_small_ones_the_rest_of_their_page_until_there_is_pressure() {
     for mode in [HeapMode::Pages, HeapMode::Segments] {
-        let rig = Simulated::start(mode);
-        let (pool, a) = (rig.pool(), rig.stream());
-        let _both = [KIB, 4 * MIB].map(|bytes| take(&pool, Access::gpu(&a), bytes).unwrap());
-        assert_eq!(pool.stats().device.reserved_bytes, 8 * MIB);
+        for (memory, reserved) in [(128 * GIB, 16 * MIB), (2 * MIB, 2 * MIB)] {
+            let rig = Simulated { sim: Sim::with_memory(memory), mode };
+            let (pool, a) = (rig.pool(), rig.stream());
+            let _both = [KIB, MIB].map(|bytes| take(&pool, Access::gpu(&a), bytes).unwrap());
+            assert_eq!(pool.stats().device.reserved_bytes, reserved);
+        }
     }
+}
+
+#[test]
+fn large_blocks_take_over_the_pages_of_another_streams_small_ones() {
+    let rig = Simulated::start(HeapMode::Pages);
+    let (pool, a, b) = (rig.pool(), rig.stream(), rig.stream());
+    drop([512 * KIB; 128].map(|bytes| take(&pool, Access::gpu(&a), bytes).unwrap()));
+    rig.sync(&a);
+    let _large = take(&pool, Access::gpu(&b), 48 * MIB).unwrap();
+    assert_eq!(pool.stats().device.reserved_bytes, 64 * MIB);
 }
 
 #[test]

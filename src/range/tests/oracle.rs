@@ -50,7 +50,11 @@ fn sorted(mut ranges: Vec<(Extent, u64)>) -> Vec<(Extent, u64)> {
 }
 
 pub fn run(ops: Vec<Op>) {
-    let mut ranges = Ranges::<usize>::default();
+    run_on(Ranges::new(false), ops.clone());
+    run_on(Ranges::new(true), ops);
+}
+
+fn run_on(mut ranges: Ranges<usize>, ops: Vec<Op>) {
     let mut map = [Grain::Absent; GRAINS + 1];
     let mut held: Vec<RangeId> = Vec::new();
     for op in ops {
