@@ -43,3 +43,15 @@ pub(super) fn region_index(extent: Extent) -> usize {
 pub(super) fn is_fixed(extent: Extent) -> bool {
     extent.region & 4 != 0
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// `Sim` has one kind of pinned memory, so it cannot show a mix-up.
+    #[test]
+    fn only_the_combined_zone_is_write_combined() {
+        let kinds = [Segment::Plain, Segment::Plain, Segment::WriteCombined];
+        assert_eq!(Zone::ALL.map(Zone::segment), kinds);
+    }
+}

@@ -8,6 +8,8 @@
 mod destination;
 mod milestone;
 mod stream;
+#[cfg(all(test, not(loom)))]
+mod tests;
 mod timeline;
 mod uses;
 mod wait;
