@@ -78,6 +78,18 @@ fn the_top_serves_last_wherever_it_moves() {
 }
 
 #[test]
+fn only_what_follows_a_free_top_extends_it() {
+    let at = |at: usize, region| Extent { start: at * GRAIN, len: GRAIN, region };
+    let mut ranges = Ranges::new(true);
+    assert!(!ranges.extends_top(at(11, 0)));
+    ranges.insert(at(10, 0), 0);
+    let others = [at(11, 0), at(12, 0), at(9, 0), at(11, 1)];
+    assert_eq!(others.map(|extent| ranges.extends_top(extent)), [true, false, false, false]);
+    ranges.allocate(GRAIN, 1, ()).unwrap();
+    assert!(!ranges.extends_top(at(11, 0)) && !ranges.extends_top(at(10, 0)));
+}
+
+#[test]
 fn a_part_of_an_extent_keeps_its_region_and_is_never_empty() {
     let at = |start, end| Extent { start, len: end - start, region: 7 };
     assert_eq!(at(100, 900).with_bounds(300, 500), Some(at(300, 500)));

@@ -315,3 +315,49 @@ fn a_captured_use_abroad_waits_for_the_last_owner_only_if_that_was_captured_too(
     a.end_capture().unwrap();
     rig.finish();
 }
+
+#[test]
+fn a_captured_write_does_not_stand_for_the_last_owners_work() {
+    let (rig, pool, [a, b, _]) = start();
+    let has_run = write(&uninit(&pool, &a), &a);
+    let mut reused = uninit(&pool, &a);
+    a.begin_capture().unwrap();
+    reused.fill_zeros(&a).unwrap();
+    a.end_capture().unwrap();
+    drop(write(&reused, &b));
+    rig.sync(&b);
+    assert!(has_run());
+}
+
+#[test]
+fn a_block_with_a_lasting_crowd_of_readers_still_lets_go_of_dropped_streams() {
+    let (rig, pool, [a, ..]) = start();
+    let (block, lasting) = (uninit(&pool, &a), [(); 12].map(|()| rig.stream()));
+    lasting.iter().for_each(|reader| drop(read(&block, reader)));
+    let before = rig.sim.live_streams();
+    (0..50).for_each(|_| drop(read(&block, &rig.stream())));
+    assert_eq!(rig.sim.live_streams(), before + 1);
+}
+
+#[test]
+fn a_pool_that_never_has_to_grow_still_lets_go_of_dropped_streams() {
+    let (rig, pool, [a, ..]) = start();
+    pool.device(&a).reserve(64 * MIB).unwrap();
+    (0..500).for_each(|_| drop(uninit(&pool, &rig.stream())));
+    assert!(rig.sim.live_streams() <= 32, "{}", rig.sim.live_streams());
+}
+
+#[test]
+fn a_check_waits_for_the_work_abroad_on_a_freed_block() {
+    let (rig, _, [a, b, _]) = start();
+    let (pool, hold) = (rig.build(rig.builder().checked(true)), rig.hold(&b));
+    let has_run = read(&uninit(&pool, &a), &b);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            std::thread::sleep(std::time::Duration::from_millis(20));
+            drop(hold);
+        });
+        pool.check().unwrap();
+        assert!(has_run());
+    });
+}
