@@ -220,8 +220,8 @@ impl<T> Ranges<T> {
         }
     }
 
-    /// The best of the first few ranges in the request's own bin, or else the head of the next bin
-    /// in which every range fits, or else the top.
+    /// The tightest and then the lowest of the first few ranges in the request's own bin, or else the
+    /// head of the next bin in which every range fits, or else the top.
     #[inline(always)]
     fn find(&self, len: usize, align: usize) -> Option<u32> {
         let fits = |node| {
@@ -229,17 +229,9 @@ impl<T> Ranges<T> {
             room >= len + (start.wrapping_neg() & (align - 1))
         };
         let own = bin_of(len);
-        let (mut best, mut best_len) = (NIL, usize::MAX);
-        for (node, _) in self.list(self.bins.head(own)).take(PROBES) {
-            let room = self.node(node).len;
-            if fits(node) && room < best_len {
-                (best, best_len) = (node, room);
-                if room == len {
-                    break;
-                }
-            }
-        }
-        if best != NIL {
+        let probed = self.list(self.bins.head(own)).take(PROBES).map(|(node, _)| node);
+        let rank = |&node: &u32| (self.node(node).len, self.node(node).start);
+        if let Some(best) = probed.filter(|&node| fits(node)).min_by_key(rank) {
             return Some(best);
         }
         let bin = if align > GRAIN { bin_of(len + align - GRAIN) } else { own };

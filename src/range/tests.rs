@@ -44,9 +44,9 @@ fn bins_rise_with_length_and_stay_narrow() {
 }
 
 #[test]
-fn the_tightest_range_serves() {
+fn the_lowest_of_the_tightest_ranges_serves() {
     let mut ranges = Ranges::default();
-    for (at, grains) in [(1, 4000), (5000, 1001), (7000, 1003), (9000, 999)] {
+    for (at, grains) in [(1, 4000), (5000, 1001), (7000, 1003), (9000, 999), (11_000, 1001)] {
         ranges.insert(Extent { start: at * GRAIN, len: grains * GRAIN, region: 0 }, 0);
     }
     assert_eq!(ranges.allocate(1000 * GRAIN, 1, ()).unwrap().start, 5000 * GRAIN);

@@ -56,8 +56,10 @@ fn the_traces_reserve_about_what_expandable_segments_do_and_fit_a_tight_limit() 
         ("footprint/densenet-train", 2_355_101_696),
         ("footprint/gpt2-beam", 2_441_084_928),
         ("footprint/llama-ckpt", 10_450_108_416),
+        ("footprint/llama-sample", 3_487_563_776),
         ("footprint/resnet-infer", 1_323_302_912),
         ("footprint/t5-train", 8_705_277_952),
+        ("footprint/vgg-train", 4_812_963_840),
         ("footprint/vit-train", 5_825_888_256),
     ];
     for (name, expandable) in shipped.chain(others) {
