@@ -1,7 +1,7 @@
 //! Plays a trace's events through a pool, on one thread and with no work on its streams.
 
 use std::collections::HashSet;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use stratapool::{Access, Allocator, Block, Error, Pool, Request, Result, Usage};
 
@@ -51,7 +51,6 @@ pub struct Engine<M: Machine> {
     pool: Pool<M>,
     /// By the trace's number. Each is made when device memory first needs it.
     streams: Vec<Option<Arc<M::Stream>>>,
-    tags: Tags,
     driver: Option<DriverGauge>,
     figures: Figures,
 }
@@ -59,8 +58,8 @@ pub struct Engine<M: Machine> {
 impl<M: Machine> Engine<M> {
     pub fn new(pool: Pool<M>) -> Result<Self> {
         let driver = DriverGauge::start(pool.backend())?;
-        let (blocks, streams, tags, figures) = Default::default();
-        Ok(Self { blocks, pool, streams, tags, driver, figures })
+        let (blocks, streams, figures) = Default::default();
+        Ok(Self { blocks, pool, streams, driver, figures })
     }
 
     /// A request that the pool refuses is counted. An error means that the replay cannot go on.
@@ -109,7 +108,7 @@ impl<M: Machine> Engine<M> {
         };
         // The library builds only where `usize` has 64 bits.
         let request = Request::new(size as usize, access);
-        let request = self.tags.intern(tag).map_or(request, |tag| request.tag(tag));
+        let request = Tags::intern(tag).map_or(request, |tag| request.tag(tag));
         self.figures.allocations += 1;
         match self.pool.allocate(request) {
             Ok(block) => {
@@ -158,7 +157,7 @@ pub fn grown_to<T: Default>(table: &mut Vec<T>, index: usize) -> &mut T {
     &mut table[index]
 }
 
-/// The pool takes tags as `&'static str`, so each distinct one is leaked, within a budget.
+/// The pool takes tags as `&'static str`, so the process keeps each distinct one, within a budget.
 #[derive(Default)]
 struct Tags {
     known: HashSet<&'static str>,
@@ -169,14 +168,16 @@ impl Tags {
     const BUDGET_BYTES: usize = 256 << 10;
 
     /// `None` for no tag, and for a new one once the budget is spent.
-    fn intern(&mut self, tag: &str) -> Option<&'static str> {
+    fn intern(tag: &str) -> Option<&'static str> {
+        static TAGS: LazyLock<Mutex<Tags>> = LazyLock::new(Mutex::default);
         if tag.is_empty() {
             return None;
         }
-        if !self.known.contains(tag) && self.bytes + tag.len() <= Self::BUDGET_BYTES {
-            self.bytes += tag.len();
-            self.known.insert(String::from(tag).leak());
+        let Self { known, bytes } = &mut *TAGS.lock().unwrap_or_else(PoisonError::into_inner);
+        if !known.contains(tag) && *bytes + tag.len() <= Self::BUDGET_BYTES {
+            *bytes += tag.len();
+            known.insert(String::from(tag).leak());
         }
-        self.known.get(tag).copied()
+        known.get(tag).copied()
     }
 }
