@@ -148,13 +148,13 @@ fn the_cpu_waits_once_for_a_copy_and_each_time_for_a_recorded_stream() {
     let (rig, pool, [a, b, _]) = start();
     let mut pinned = pool.pinned().zeros(BLOCK).unwrap();
     uninit(&pool, &a).upload(&pinned, &a).unwrap();
-    let waits = [(); 2].map(|()| calls(&rig, Call::WaitOnHost, || drop(pinned.write().unwrap())));
+    let waits = [(); 2].map(|()| calls(&rig, Call::WaitOnHost, || pinned.write().unwrap().fill(0)));
     assert_eq!(waits, [1, 0]);
 
     pinned.record_stream(&b).unwrap();
     for _ in 0..2 {
         let has_run = launch(&b);
-        drop(pinned.write().unwrap());
+        pinned.write().unwrap().fill(0);
         assert!(has_run());
     }
 }
