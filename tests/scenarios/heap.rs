@@ -159,3 +159,13 @@ fn a_trim_keeps_one_huge_reserve_after_pressure_has_taken_another() {
     assert_eq!(pool.trim(), Ok(8 * MIB));
     assert_eq!(pool.stats().pinned.cached_bytes, 8 * MIB);
 }
+
+#[test]
+fn a_block_from_stock_starts_in_the_free_range_below_it() {
+    let rig = Simulated::start(HeapMode::Pages);
+    let (pool, a) = (rig.pool(), rig.stream());
+    let take = |bytes| take(&pool, Access::gpu(&a), bytes).unwrap();
+    let first = take(3 * MIB);
+    drop(take(MIB));
+    assert_eq!(take(2 * MIB).address(), first.address() + 3 * MIB as u64);
+}
