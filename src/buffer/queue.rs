@@ -138,7 +138,7 @@ impl<'a, S: Stream> Queue<'a, S> {
         let drivers =
             blocks.iter().flatten().filter_map(|(block, _)| block.shared().driver.as_ref());
         for driver in drivers.filter(|driver| driver.context() != self.raw.context) {
-            // The block's own driver must learn of the stream's context, to make events for it.
+            // The block's own driver must learn that another context uses its memory.
             driver.identify(&**self.stream)?;
         }
         queue_fenced(self.driver, self.raw, blocks, work)
