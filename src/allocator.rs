@@ -7,11 +7,11 @@ use std::sync::Arc;
 
 use crate::backend::{AnyStream, StreamKind, StreamToken};
 use crate::error::{Error, Result};
-use crate::order::{Intent, Proof, Use};
+use crate::order::{Intent, Tracking, Use};
 use crate::request::{Access, Request};
 use crate::residency::Residency;
 use crate::stats::{Allocation, Owner};
-use crate::store::{Lease, queue_fenced};
+use crate::store::{RawBlock, queue_fenced};
 
 /// A source of memory whose blocks may live for `'a`: `'static` for a pool, and the scope's own
 /// lifetime for scratch.
@@ -103,15 +103,15 @@ pub(crate) enum Origin<'a> {
 
 /// A lease, or the use of one that a scope or a larger buffer owns.
 pub(crate) enum Held<'a> {
-    Owned(Lease),
-    Lent(&'a Lease),
+    Owned(RawBlock),
+    Lent(&'a RawBlock),
 }
 
 impl Deref for Held<'_> {
-    type Target = Lease;
+    type Target = RawBlock;
 
     #[inline]
-    fn deref(&self) -> &Lease {
+    fn deref(&self) -> &RawBlock {
         match self {
             Self::Owned(lease) => lease,
             Self::Lent(lease) => lease,
@@ -128,7 +128,7 @@ impl Held<'_> {
 
 impl<'a> Block<'a> {
     #[inline]
-    pub(crate) fn owning(lease: Lease) -> Self {
+    pub(crate) fn owning(lease: RawBlock) -> Self {
         Self(Origin::Leased(Held::Owned(lease)))
     }
 
@@ -242,13 +242,13 @@ impl<'a> Block<'a> {
     }
 }
 
-pub(crate) fn record_stream(lease: &Lease, stream: &dyn AnyStream) -> Result<()> {
+pub(crate) fn record_stream(lease: &RawBlock, stream: &dyn AnyStream) -> Result<()> {
     let Some(driver) = &lease.shared().driver else { return Ok(()) };
     let raw = driver.identify(stream.stream())?;
     let intent = Intent::Unordered;
     let recorded = match stream.kind() {
         StreamKind::Borrowed => queue_fenced(&**driver, raw, [Some((lease, intent))], || Ok(())),
-        _ => lease.begin(Use { stream: raw, intent, proof: Proof::Lazy(stream) }).map(drop),
+        _ => lease.begin(Use { stream: raw, intent, tracking: Tracking::Lazy(stream) }).map(drop),
     };
     recorded.inspect_err(|_| lease.lose_track())
 }

@@ -23,9 +23,9 @@ pub(crate) type ExitDelay = RwLockReadGuard<'static, ()>;
 /// A forked child inherits pools whose locks may be held by threads that it does not have, and
 /// whose driver it may not call. It must not touch them at all.
 #[derive(Clone, Copy)]
-pub(crate) struct Birth(u32);
+pub(crate) struct ForkEpoch(u32);
 
-impl Birth {
+impl ForkEpoch {
     /// Inherited in every process, so that one test can stand for a fork and for another rare case.
     pub(crate) const NEVER: Self = Self(u32::MAX);
 
@@ -58,7 +58,7 @@ impl Birth {
 }
 
 /// A static that a forked child gets afresh, since another thread may have held its locks.
-pub(crate) struct PerProcess<T>(OnceBox<(Birth, T, Self)>);
+pub(crate) struct PerProcess<T>(OnceBox<(ForkEpoch, T, Self)>);
 
 impl<T: Default> PerProcess<T> {
     pub(crate) const fn new() -> Self {
@@ -66,9 +66,9 @@ impl<T: Default> PerProcess<T> {
     }
 
     pub(crate) fn get(&self) -> &T {
-        let fresh = || Box::new((Birth::now(), T::default(), Self::new()));
-        let (birth, value, next) = self.0.get_or_init(fresh);
-        if birth.is_inherited() { next.get() } else { value }
+        let fresh = || Box::new((ForkEpoch::now(), T::default(), Self::new()));
+        let (fork_epoch, value, next) = self.0.get_or_init(fresh);
+        if fork_epoch.is_inherited() { next.get() } else { value }
     }
 }
 

@@ -41,14 +41,14 @@ pub(crate) mod unmodelled {
 }
 
 /// Paces a polling loop: short sleeps at first, longer ones later, and an end.
-pub(crate) struct Patience {
+pub(crate) struct Backoff {
     #[cfg(not(loom))]
     started: std::time::Instant,
     timeout: Duration,
     pause: Duration,
 }
 
-impl Patience {
+impl Backoff {
     pub(crate) fn new(timeout: Duration) -> Self {
         Self {
             #[cfg(not(loom))]

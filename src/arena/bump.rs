@@ -11,7 +11,7 @@ use crate::pool::HostPool;
 use crate::report::Scratch;
 use crate::request::{Access, MAX_ALIGN, Request};
 use crate::stats::Usage;
-use crate::store::{Gauge, Lease, Totals};
+use crate::store::{Gauge, RawBlock, Totals};
 use crate::sync::{AtomicU64, AtomicUsize, Mutex, Ordering, SpinLock};
 
 /// Blocks of this size or more are staggered.
@@ -71,14 +71,14 @@ struct Cold {
     chunks: Vec<Chunk>,
     /// In a pool that is recorded or checked the arena has no chunk, and each piece is a block.
     /// With each goes the arena's `detours` when it was added.
-    pieces: Vec<(usize, Lease)>,
+    pieces: Vec<(usize, RawBlock)>,
     /// For each live large block, the arena's `detours` when it was placed.
     large_blocks: Vec<usize>,
     gauge: Gauge,
 }
 
 struct Chunk {
-    lease: Lease,
+    lease: RawBlock,
     top: usize,
     /// The arena's `detours` when the chunk was added.
     added_at: usize,
@@ -173,7 +173,7 @@ impl Arena {
         if size == 0 {
             return Ok(align);
         }
-        pool.store().shared().birth.check()?;
+        pool.store().shared().fork_epoch.check()?;
         let mut cold = self.cold.lock();
         self.detours.set(self.detours.get() + 1);
         if pool.store().shared().watch.is_some() {

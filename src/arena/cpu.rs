@@ -72,7 +72,7 @@ impl CpuWorker {
     pub fn scope<R>(&mut self, task: impl for<'s> FnOnce(&mut CpuScope<'s>) -> R) -> R {
         let Self { name, active, pool, .. } = self;
         let active = match active {
-            Some(active) if !active.shared.birth.is_inherited() => active,
+            Some(active) if !active.shared.fork_epoch.is_inherited() => active,
             _ => Active::start(active, pool, name),
         };
         let _in_use = active.arena.in_use.lock();
@@ -88,8 +88,9 @@ impl Active {
         std::mem::forget(slot.take_if(|active| active.place.is_some()));
         slot.get_or_insert_with(|| {
             let (shared, arena) = (pool.store().shared(), Arc::new(Arena::new(name.clone())));
-            let place = (!shared.birth.is_inherited()).then(|| pool.arenas().add(arena.clone()));
-            let enrolment = shared.roster.enrol(name, shared.birth);
+            let place =
+                (!shared.fork_epoch.is_inherited()).then(|| pool.arenas().add(arena.clone()));
+            let enrolment = shared.roster.enrol(name, shared.fork_epoch);
             Self { arena, place, enrolment, pool: pool.clone(), shared: shared.clone() }
         })
     }
@@ -107,7 +108,7 @@ impl Active {
 impl Drop for CpuWorker {
     fn drop(&mut self) {
         if let Some(Active { place: Some(place), .. }) = self.active
-            && !self.pool.store().shared().birth.is_inherited()
+            && !self.pool.store().shared().fork_epoch.is_inherited()
         {
             self.pool.arenas().remove(place);
         }

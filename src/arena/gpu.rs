@@ -18,7 +18,7 @@ use crate::backend::cuda::Cuda;
 use crate::error::Result;
 use crate::pool::{DeviceAllocator, PinnedAllocator, Pool};
 use crate::request::Request;
-use crate::store::{Enrolment, Lease};
+use crate::store::{Enrolment, RawBlock};
 
 /// One GPU worker's scratch arena, of device memory and pinned staging. It is `Send`, but not `Sync`.
 ///
@@ -53,7 +53,7 @@ use crate::store::{Enrolment, Lease};
 pub struct GpuWorker<B: Backend = Cuda> {
     name: Arc<str>,
     stream: Arc<B::Stream>,
-    leases: Leases,
+    leases: BlockStack,
     /// From the first scope on.
     enrolment: Option<Enrolment>,
     pool: Pool<B>,
@@ -61,7 +61,7 @@ pub struct GpuWorker<B: Backend = Cuda> {
 
 impl<B: Backend> GpuWorker<B> {
     pub(crate) fn new(pool: Pool<B>, name: Arc<str>, stream: Arc<B::Stream>) -> Self {
-        Self { name, stream, leases: Leases::default(), enrolment: None, pool }
+        Self { name, stream, leases: BlockStack::default(), enrolment: None, pool }
     }
 
     /// The name that the worker was given.
@@ -77,7 +77,7 @@ impl<B: Backend> GpuWorker<B> {
     /// Runs `task` with scratch that is all freed when it returns or panics.
     pub fn scope<R>(&mut self, task: impl for<'s> FnOnce(&mut GpuScope<'s, B>) -> R) -> R {
         let shared = self.pool.host().store().shared();
-        self.enrolment.get_or_insert_with(|| shared.roster.enrol(&self.name, shared.birth));
+        self.enrolment.get_or_insert_with(|| shared.roster.enrol(&self.name, shared.fork_epoch));
         self.run(task)
     }
 
@@ -145,16 +145,16 @@ impl<B: Backend> fmt::Debug for GpuScope<'_, B> {
 /// A stack of leases that stay where they are while it grows. The first `len` cells are filled. The
 /// cells are kept for later scopes, so a warm one calls no `malloc`.
 #[derive(Default)]
-struct Leases {
-    cells: RefCell<Vec<NonNull<MaybeUninit<Lease>>>>,
+struct BlockStack {
+    cells: RefCell<Vec<NonNull<MaybeUninit<RawBlock>>>>,
     len: Cell<usize>,
 }
 
-// SAFETY: the stack owns its cells, as it would boxes, and a `Lease` is `Send`.
-unsafe impl Send for Leases {}
+// SAFETY: the stack owns its cells, as it would boxes, and a `RawBlock` is `Send`.
+unsafe impl Send for BlockStack {}
 
-impl Leases {
-    fn push(&self, lease: Lease) -> &Lease {
+impl BlockStack {
+    fn push(&self, lease: RawBlock) -> &RawBlock {
         let (mut cells, len) = (self.cells.borrow_mut(), self.len.get());
         if len == cells.len() {
             cells.push(NonNull::from(Box::leak(Box::new_uninit())));
@@ -176,7 +176,7 @@ impl Leases {
     }
 }
 
-impl Drop for Leases {
+impl Drop for BlockStack {
     fn drop(&mut self) {
         for cell in self.cells.get_mut() {
             // SAFETY: `push` leaked this box, and every scope has ended.

@@ -50,8 +50,6 @@ pub(crate) trait Event: Any + Send + Sync {
     fn hold_back(&self, stream: RawStream) -> Result<()>;
     /// Blocks the host until the mark has passed.
     fn wait(&self) -> Result<()>;
-    /// Says that the host is about to poll for the mark. Only a simulated stream needs telling.
-    fn expedite(&self) {}
     /// Keeps the event from being reused, because it may have been recorded in a capture.
     fn discard(&self) {}
 }

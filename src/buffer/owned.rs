@@ -10,12 +10,12 @@ use cudarc::driver::DeviceRepr;
 use super::queue::Queue;
 use super::watcher::Watch;
 use super::{DeviceArray, PinnedArray};
-use crate::backend::{Backend, Fence, StreamToken};
+use crate::backend::{Backend, Fence, StreamToken, about_to_poll};
 #[cfg(doc)]
 use crate::error::Error;
 use crate::error::Result;
-use crate::order::{Intent, Proof, Use};
-use crate::store::Lease;
+use crate::order::{Intent, Tracking, Use};
+use crate::store::RawBlock;
 
 /// An upload or a download that is under way. It owns its source `S` and its destination `D`, and
 /// gives them back, in that order, when it is [waited for](Self::wait), awaited, or
@@ -42,7 +42,7 @@ use crate::store::Lease;
 pub struct Transfer<S, D> {
     /// `None` once the future has given them back.
     buffers: Option<(S, D)>,
-    device_side: fn(&(S, D)) -> &Lease,
+    device_side: fn(&(S, D)) -> &RawBlock,
     fence: Fence,
     watch: Option<Watch>,
 }
@@ -86,7 +86,7 @@ impl<'h, 'd, T: DeviceRepr, B: Backend> Transfer<DeviceArray<'d, T, B>, PinnedAr
 }
 
 impl<S, D> Transfer<S, D> {
-    fn new(buffers: (S, D), device_side: fn(&(S, D)) -> &Lease, fence: Fence) -> Self {
+    fn new(buffers: (S, D), device_side: fn(&(S, D)) -> &RawBlock, fence: Fence) -> Self {
         Self { buffers: Some(buffers), device_side, fence, watch: None }
     }
 
@@ -97,8 +97,8 @@ impl<S, D> Transfer<S, D> {
     /// If the driver cannot say.
     pub fn is_done(&self) -> Result<bool> {
         let Some(buffers) = &self.buffers else { return Ok(true) };
-        (self.device_side)(buffers).shared().birth.check()?;
-        self.fence.expedite();
+        (self.device_side)(buffers).shared().fork_epoch.check()?;
+        let _polling = about_to_poll();
         self.fence.has_passed()
     }
 
@@ -131,13 +131,17 @@ impl<S, D> Transfer<S, D> {
     pub fn hand_to<'s>(mut self, stream: impl Into<StreamToken<'s>>) -> Result<(S, D)> {
         let (buffers, StreamToken(stream)) = (self.take(), stream.into());
         let block = (self.device_side)(&buffers);
-        block.shared().birth.check()?;
+        block.shared().fork_epoch.check()?;
         let driver = block.shared().driver.as_ref().expect("device memory has a driver");
         let raw = driver.identify(stream.stream())?;
         driver.check_running(raw, "a graph cannot wait for a transfer outside it")?;
         self.fence.hold_back(raw)?;
         // The work comes after this call, so even a borrowed stream is fenced only at the free.
-        block.begin(Use { stream: raw, intent: Intent::Unordered, proof: Proof::Lazy(stream) })?;
+        block.begin(Use {
+            stream: raw,
+            intent: Intent::Unordered,
+            tracking: Tracking::Lazy(stream),
+        })?;
         Ok(buffers)
     }
 

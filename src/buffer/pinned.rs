@@ -13,7 +13,7 @@ use crate::error::Result;
 use crate::order::Intent;
 use crate::residency::Residency;
 use crate::stats::Allocation;
-use crate::store::Lease;
+use crate::store::RawBlock;
 use crate::sync::{AtomicBool, Ordering};
 
 /// Values in pinned memory that a pool gave out: a [`PinnedArray`] that may live as long as it likes.
@@ -131,7 +131,7 @@ impl<T, B> fmt::Debug for PinnedArray<'_, T, B> {
 
 /// The values of a [`PinnedArray`], to read. It derefs to `[T]`.
 pub struct PinnedRead<'a, T> {
-    pub(crate) block: &'a Lease,
+    pub(crate) block: &'a RawBlock,
     values: Values<T>,
     borrow: PhantomData<&'a [T]>,
 }
@@ -149,7 +149,7 @@ impl<T> Deref for PinnedRead<'_, T> {
 /// The values of a [`PinnedArray`], to change. It derefs to `[T]`. If it is passed to cudarc, the next
 /// deref waits for that copy.
 pub struct PinnedWrite<'a, T> {
-    pub(crate) block: &'a Lease,
+    pub(crate) block: &'a RawBlock,
     pub(crate) values: Values<T>,
     being_read: AtomicBool,
     being_written: AtomicBool,

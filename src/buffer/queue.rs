@@ -9,7 +9,7 @@ use crate::backend::{Driver, Fence, RawStream, Rows, Shape};
 use crate::error::Result;
 use crate::order::Intent;
 use crate::residency::Residency;
-use crate::store::{Lease, Staging, queue_fenced};
+use crate::store::{RawBlock, Staging, queue_fenced};
 
 const NEVER_ENDS: &str = "a captured copy does not run, so nothing can wait for it";
 
@@ -19,7 +19,7 @@ pub(super) struct Side<'a> {
     rows: Rows,
     /// The block that the pool keeps until the copy has run. `None` for host memory that is borrowed
     /// only for the call.
-    block: Option<(&'a Lease, Intent)>,
+    block: Option<(&'a RawBlock, Intent)>,
 }
 
 impl<'a> Side<'a> {
@@ -63,7 +63,7 @@ pub(super) struct Queue<'a, S> {
 impl<'a, S: Stream> Queue<'a, S> {
     pub(super) fn new(device_side: &'a Span, stream: &'a Arc<S>) -> Result<Self> {
         let shared = device_side.block.shared();
-        shared.birth.check()?;
+        shared.fork_epoch.check()?;
         let driver = &*device_side.home().stream.driver;
         Ok(Self { driver, staging: &shared.staging, stream, raw: driver.identify(&**stream)? })
     }

@@ -13,7 +13,7 @@ use crate::allocator::{Held, record_stream};
 use crate::backend::Backend;
 use crate::backend::cuda::Cuda;
 use crate::error::Result;
-use crate::order::{Intent, Proof, Timeline, Use};
+use crate::order::{Intent, Timeline, Tracking, Use};
 use crate::residency::Residency;
 use crate::stats::Allocation;
 use crate::sync::unmodelled::Mutex;
@@ -231,7 +231,7 @@ impl<B: Backend> OnStream<'_, B> {
         self.span.block.begin(Use {
             stream,
             intent: self.intent,
-            proof: Proof::Lazy(self.stream),
+            tracking: Tracking::Lazy(self.stream),
         })?;
         Ok(self.span.address)
     }

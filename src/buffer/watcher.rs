@@ -10,7 +10,7 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use crate::backend::Fence;
+use crate::backend::{Fence, about_to_poll};
 use crate::process::{PerProcess, before_exit};
 
 /// The pause between rounds is a sixteenth of the time since the latest watch began, within these.
@@ -87,10 +87,8 @@ fn watch() {
 /// Returns whether the entry is still waiting. If not, its future finds out why when it is polled.
 fn poll(entry: &Weak<Entry>) -> bool {
     let Some(entry) = entry.upgrade() else { return false };
-    let passed = before_exit(|| {
-        entry.fence.expedite();
-        entry.fence.has_passed()
-    });
+    let _polling = about_to_poll();
+    let passed = before_exit(|| entry.fence.has_passed());
     let is_waiting = passed == Ok(Ok(false));
     if !is_waiting {
         entry.waker.wake_by_ref();

@@ -14,7 +14,7 @@ use crate::backend::cuda::{CudaFence, Device, peek, raw_handle};
 use crate::backend::{Fence, RawStream};
 use crate::buffer::{DeviceArray, DeviceView, OnStream, Span};
 use crate::error::{Error, Result};
-use crate::order::{Intent, Proof, Use};
+use crate::order::{Intent, Tracking, Use};
 
 /// A view of a fence's tracker, at a span's address.
 struct Anchor {
@@ -64,8 +64,9 @@ impl Span<'_> {
         let home_tracks =
             self.stream::<CudaStream>().context().is_managing_stream_synchronization();
         let at_home = || {
-            let proof = if home_tracks { Proof::Offered } else { Proof::Untracked(home.handle()) };
-            Ok(Use { stream: home.raw, intent, proof })
+            let tracking =
+                if home_tracks { Tracking::Offered } else { Tracking::Untracked(home.handle()) };
+            Ok(Use { stream: home.raw, intent, tracking })
         };
         let handle = peek::launch_handle(launch).map(raw_handle);
         // Every context's default streams have the same handles.
@@ -82,7 +83,7 @@ impl Span<'_> {
                 stream => Ok(Use {
                     stream,
                     intent,
-                    proof: if tracks { Proof::Offered } else { Proof::None },
+                    tracking: if tracks { Tracking::Offered } else { Tracking::None },
                 }),
             },
             None if home_tracks => {
@@ -111,7 +112,7 @@ impl Span<'_> {
     ) -> Result<impl FnOnce() -> Result<Fence>> {
         let driver = &self.home().stream.driver;
         let raw = driver.identify(&**stream)?;
-        self.block.begin(Use { stream: raw, intent, proof: Proof::Lazy(stream) })?;
+        self.block.begin(Use { stream: raw, intent, tracking: Tracking::Lazy(stream) })?;
         Ok(move || driver.event(raw.context, true))
     }
 }
@@ -155,7 +156,7 @@ unsafe impl<'a, 'b: 'a> PushKernelArg<OnStream<'b>> for LaunchArgs<'a> {
             Use {
                 stream: raw,
                 intent,
-                proof: if eager { Proof::Offered } else { Proof::Lazy(stream) },
+                tracking: if eager { Tracking::Offered } else { Tracking::Lazy(stream) },
             }
         });
         span.push(self, next, stream);

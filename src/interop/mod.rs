@@ -12,9 +12,9 @@ use cudarc::driver::CudaStream;
 pub use global::{PooledStream, global};
 
 use crate::error::Error;
-use crate::store::Lease;
+use crate::store::RawBlock;
 
-fn defer(error: Error, block: &Lease, stream: &CudaStream) {
+fn defer(error: Error, block: &RawBlock, stream: &CudaStream) {
     block.lose_track();
     stream.context().record_err::<()>(Err(error.into()));
 }

@@ -11,22 +11,26 @@ use super::defer;
 use crate::backend::cuda::CudaFence;
 use crate::buffer::{DeviceArray, DeviceView, HostBuffer, PinnedArray, PinnedRead, PinnedWrite};
 use crate::error::{Error, Result};
-use crate::order::{Intent, Proof, Use};
-use crate::store::Lease;
+use crate::order::{Intent, Tracking, Use};
+use crate::store::RawBlock;
 
 const NO_GUARD: SyncOnDrop = SyncOnDrop::Sync(None);
 
 /// Orders `stream` after the block's conflicting uses. The guard records this one.
-fn try_guard<'a>(block: &'a Lease, stream: &CudaStream, intent: Intent) -> Result<SyncOnDrop<'a>> {
+fn try_guard<'a>(
+    block: &'a RawBlock,
+    stream: &CudaStream,
+    intent: Intent,
+) -> Result<SyncOnDrop<'a>> {
     let Some(driver) = &block.shared().driver else { return Ok(NO_GUARD) };
     let raw = driver.identify(stream)?;
-    let fence = block.begin(Use { stream: raw, intent, proof: Proof::Offered })?;
+    let fence = block.begin(Use { stream: raw, intent, tracking: Tracking::Offered })?;
     let Some(fence) = fence.as_ref().and_then(CudaFence::of) else { return Ok(NO_GUARD) };
     // SAFETY: the block keeps the fence until it is next borrowed exclusively, or dropped.
     Ok(unsafe { &*std::ptr::from_ref(fence) }.guard(stream))
 }
 
-fn guard<'a>(block: &'a Lease, stream: &CudaStream, intent: Intent) -> SyncOnDrop<'a> {
+fn guard<'a>(block: &'a RawBlock, stream: &CudaStream, intent: Intent) -> SyncOnDrop<'a> {
     try_guard(block, stream, intent)
         .map_err(|error| defer(error, block, stream))
         .unwrap_or(NO_GUARD)
@@ -37,7 +41,7 @@ fn guard<'a>(block: &'a Lease, stream: &CudaStream, intent: Intent) -> SyncOnDro
 /// gives up on that when it finds the deferred error.
 fn lend<'a, T>(
     values: *mut [T],
-    block: &'a Lease,
+    block: &'a RawBlock,
     stream: &CudaStream,
     intent: Intent,
 ) -> (*mut [T], SyncOnDrop<'a>) {

@@ -18,5 +18,5 @@ pub(crate) use destination::Destination;
 pub(crate) use milestone::Milestone;
 pub(crate) use stream::{Need, Stream};
 pub(crate) use timeline::{CLEAN, Cover, GRAPH_ONLY, Timeline};
-pub(crate) use uses::{Intent, Proof, Use, Uses};
+pub(crate) use uses::{Intent, Tracking, Use, Uses};
 pub(crate) use wait::Wait;

@@ -21,7 +21,7 @@ fn address_of(stream: &dyn AnyStream) -> usize {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Need {
     /// To spare growth.
-    Thrift,
+    AvoidGrowth,
     /// To trim, or to meet a request under pressure.
     Pressure,
     /// A block of the stream is being freed.
@@ -77,11 +77,11 @@ impl Stream {
         let mut target = self.raw;
         if self.is_another_threads() {
             // The detour makes every thread's per-thread stream wait for the others.
-            if matches!(need, Need::Thrift | Need::Free) && !self.thread_has_exited() {
+            if matches!(need, Need::AvoidGrowth | Need::Free) && !self.thread_has_exited() {
                 return Ok(None);
             }
             target = target.legacy();
-        } else if matches!(need, Need::Thrift | Need::Pressure)
+        } else if matches!(need, Need::AvoidGrowth | Need::Pressure)
             && self.handle().kind() == StreamKind::Borrowed
         {
             return Ok(None);

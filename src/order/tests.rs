@@ -35,13 +35,13 @@ impl Block {
         fence
     }
 
-    fn begin(&self, stream: &Handle, intent: Intent, proof: Proof) -> Result<Option<Fence>> {
-        self.uses.begin(&self.driver, None, Use { stream: self.raw(stream), intent, proof })
+    fn begin(&self, stream: &Handle, intent: Intent, tracking: Tracking) -> Result<Option<Fence>> {
+        self.uses.begin(&self.driver, None, Use { stream: self.raw(stream), intent, tracking })
     }
 
     /// Does what cudarc does for a launch.
-    fn launch(&self, stream: &Handle, intent: Intent, proof: Proof) {
-        if let Some(fence) = self.begin(stream, intent, proof).unwrap() {
+    fn launch(&self, stream: &Handle, intent: Intent, tracking: Tracking) {
+        if let Some(fence) = self.begin(stream, intent, tracking).unwrap() {
             fence.record(self.raw(stream)).unwrap();
         }
     }
@@ -49,7 +49,7 @@ impl Block {
     /// Frees the block, and returns how many things it must still wait for.
     fn free(&self) -> usize {
         let waits = Uses::waits_at_free(Some(&self.uses), None);
-        waits.into_iter().filter_map(|wait| wait.poll(Need::Thrift, false)).count()
+        waits.into_iter().filter_map(|wait| wait.poll(Need::AvoidGrowth)).count()
     }
 
     fn timeline(&self, stream: &Handle) -> Timeline {
@@ -65,7 +65,7 @@ impl Block {
 fn offered_uses_of_one_kind_share_an_event_that_the_pool_records_once() {
     for intent in [Intent::Read, Intent::Write, Intent::Exclusive] {
         let (block, [a, _]) = Block::new();
-        (0..5).for_each(|_| drop(block.begin(&a, intent, Proof::Offered).unwrap()));
+        (0..5).for_each(|_| drop(block.begin(&a, intent, Tracking::Offered).unwrap()));
         let counts = [Call::CreateEvent, Call::RecordEvent].map(|c| block.sim.calls().count(c));
         assert_eq!(counts, [1, 1]);
     }
@@ -76,11 +76,11 @@ fn an_offered_write_that_is_never_queued_stands_for_the_uses_that_it_replaced() 
     for wrote_before in [false, true] {
         let (block, [a, b]) = Block::new();
         if wrote_before {
-            block.launch(&a, Intent::Exclusive, Proof::Offered);
+            block.launch(&a, Intent::Exclusive, Tracking::Offered);
         }
         let _hold = b.hold().unwrap();
-        block.launch(&b, Intent::Read, Proof::Offered);
-        block.begin(&a, Intent::Exclusive, Proof::Offered).unwrap();
+        block.launch(&b, Intent::Read, Tracking::Offered);
+        block.begin(&a, Intent::Exclusive, Tracking::Offered).unwrap();
         assert_eq!(block.free(), 1);
     }
 }
@@ -88,22 +88,23 @@ fn an_offered_write_that_is_never_queued_stands_for_the_uses_that_it_replaced() 
 #[test]
 fn a_shared_write_records_no_more_for_having_company() {
     let (block, [a, b]) = Block::new();
-    block.launch(&a, Intent::Write, Proof::Offered);
-    block.launch(&b, Intent::Read, Proof::Offered);
+    block.launch(&a, Intent::Write, Tracking::Offered);
+    block.launch(&b, Intent::Read, Tracking::Offered);
     let before = block.sim.calls().count(Call::RecordEvent);
-    block.begin(&a, Intent::Write, Proof::Offered).unwrap();
+    block.begin(&a, Intent::Write, Tracking::Offered).unwrap();
     assert_eq!(block.sim.calls().count(Call::RecordEvent), before);
 }
 
 #[test]
 fn a_launch_waits_for_a_write_unless_cudarc_would_leave_that_to_the_program() {
-    // Rows are the write's proof, and columns the launch's: offered, lazy, untracked, none.
+    // Rows are the write's tracking, and columns the launch's: offered, lazy, untracked, none.
     let table = [[true, true, true, true], [true, true, true, false], [false, true, false, false]];
-    let proofs =
-        |stream| [Proof::Offered, Proof::Lazy(stream), Proof::Untracked(stream), Proof::None];
+    let kinds = |stream| {
+        [Tracking::Offered, Tracking::Lazy(stream), Tracking::Untracked(stream), Tracking::None]
+    };
     let (mut block, [a, b]) = Block::new();
-    for (earlier, row) in proofs(&a).into_iter().zip(table) {
-        let waits = proofs(&b).map(|later| {
+    for (earlier, row) in kinds(&a).into_iter().zip(table) {
+        let waits = kinds(&b).map(|later| {
             block.uses = Uses::new(CLEAN);
             block.launch(&a, Intent::Write, earlier);
             let before = block.sim.calls().count(Call::WaitOnStream);
@@ -117,15 +118,15 @@ fn a_launch_waits_for_a_write_unless_cudarc_would_leave_that_to_the_program() {
 #[test]
 fn an_untracked_launch_that_a_capture_keeps_from_being_fenced_is_left_to_the_program() {
     let (block, [a, b]) = Block::new();
-    block.launch(&a, Intent::Write, Proof::Untracked(&a));
+    block.launch(&a, Intent::Write, Tracking::Untracked(&a));
     a.begin_capture().unwrap();
-    assert!(block.begin(&b, Intent::Read, Proof::Lazy(&b)).is_ok());
+    assert!(block.begin(&b, Intent::Read, Tracking::Lazy(&b)).is_ok());
 }
 
 #[test]
 fn a_copy_that_reports_late_does_not_replace_a_later_one() {
     let (block, [a, _]) = Block::new();
-    let copy = Use { stream: block.raw(&a), intent: Intent::Read, proof: Proof::Promised };
+    let copy = Use { stream: block.raw(&a), intent: Intent::Read, tracking: Tracking::Promised };
     let destination = Destination::of(&*block.driver, copy.stream).unwrap().unwrap();
     let queue = || (block.uses.prepare(None, &copy, &destination).unwrap(), block.fence(&a));
     let report = |(noted, fence): (u64, Fence)| {
@@ -144,7 +145,7 @@ fn a_block_that_outlives_many_threads_keeps_256_of_their_uses() {
     let own = block.raw(&block.sim.per_thread_stream());
     for thread in 1..=600 {
         let stream = RawStream { thread, ..own };
-        let next = Use { stream, intent: Intent::Read, proof: Proof::Offered };
+        let next = Use { stream, intent: Intent::Read, tracking: Tracking::Offered };
         block.uses.begin(&block.driver, None, next).unwrap();
     }
     assert_eq!(Uses::waits_at_free(Some(&block.uses), None).len(), 256);
@@ -154,7 +155,7 @@ fn a_block_that_outlives_many_threads_keeps_256_of_their_uses() {
 fn a_block_remembers_a_graph_once_however_often_that_uses_it() {
     let (block, [a, _]) = Block::new();
     a.begin_capture().unwrap();
-    (0..5).for_each(|_| block.launch(&a, Intent::Read, Proof::Lazy(&a)));
+    (0..5).for_each(|_| block.launch(&a, Intent::Read, Tracking::Lazy(&a)));
     assert_eq!(block.free(), 1);
 }
 
@@ -172,9 +173,9 @@ fn a_stamp_is_covered_by_the_earliest_fence_after_it() {
     });
     for (hold, stamp, fence) in frees {
         assert!(Arc::ptr_eq(&cover(stamp), &fence));
-        assert_eq!(timeline.poll(false), Ok(stamp - 1));
+        assert_eq!(timeline.poll(), Ok(stamp - 1));
         drop(hold);
-        assert_eq!(timeline.poll(false), Ok(stamp));
+        assert_eq!(timeline.poll(), Ok(stamp));
     }
     assert_eq!(block.sim.calls().count(Call::RecordEvent), 3);
 }

@@ -112,13 +112,10 @@ impl Timeline {
     }
 
     /// The highest stamp that is known to be clean, after asking the driver.
-    pub(crate) fn poll(&self, expedite: bool) -> Result<u64> {
+    pub(crate) fn poll(&self) -> Result<u64> {
         loop {
             let oldest = self.fences.lock().front().cloned();
             let Some((epoch, fence)) = oldest else { break };
-            if expedite {
-                fence.expedite();
-            }
             let passed = fence.has_passed();
             match passed {
                 Ok(false) => break,

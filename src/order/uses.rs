@@ -43,7 +43,7 @@ impl Intent {
 
 /// How the pool will learn that a use has finished.
 #[derive(Clone, Copy)]
-pub(crate) enum Proof<'a> {
+pub(crate) enum Tracking<'a> {
     /// The caller records a fence after the work, and [hands it in](Uses::finish).
     Promised,
     /// cudarc gets a fence, and records it after the work, if the work is ever queued.
@@ -61,7 +61,7 @@ pub(crate) enum Proof<'a> {
 pub(crate) struct Use<'a> {
     pub stream: RawStream,
     pub intent: Intent,
-    pub proof: Proof<'a>,
+    pub tracking: Tracking<'a>,
 }
 
 /// The latest use of one kind on one stream. Stream order covers the earlier ones.
@@ -136,7 +136,7 @@ impl Uses {
         Ok(fence)
     }
 
-    /// The first half of a [promised](Proof::Promised) use: it only makes the stream wait. Returns
+    /// The first half of a [promised](Tracking::Promised) use: it only makes the stream wait. Returns
     /// how many uses have been noted so far.
     pub(crate) fn prepare(
         &self,
@@ -243,7 +243,7 @@ impl State {
             && !at_home
             && self.inherited != CLEAN
             && next.intent != Intent::Unordered
-            && !matches!(next.proof, Proof::None)
+            && !matches!(next.tracking, Tracking::None)
         {
             let cover = match capture {
                 None => home.cover(self.inherited, Need::Order)?,
@@ -274,10 +274,10 @@ impl State {
             // A handle that nothing keeps alive may have passed to a new stream.
             let certain = at_home || matches!(slot.mark, Mark::Lazy { .. });
             let is_untracked = matches!(slot.mark, Mark::Lazy { untracked: true, .. });
-            let is_the_programs = match next.proof {
-                Proof::Promised | Proof::Lazy(_) => false,
-                Proof::Offered | Proof::Untracked(_) => is_untracked,
-                Proof::None => matches!(slot.mark, Mark::Lazy { .. }),
+            let is_the_programs = match next.tracking {
+                Tracking::Promised | Tracking::Lazy(_) => false,
+                Tracking::Offered | Tracking::Untracked(_) => is_untracked,
+                Tracking::None => matches!(slot.mark, Mark::Lazy { .. }),
             };
             let must_wait = slot.intent.conflicts_with(next.intent) || slot.serves(next, capture);
             if !must_wait || is_the_programs || slot.stream == next.stream && certain {
@@ -301,19 +301,19 @@ impl State {
         capture: Option<u64>,
     ) -> Result<Option<Mark>> {
         let slot = self.slots.iter().find(|slot| slot.serves(next, capture));
-        Ok(Some(match next.proof {
-            Proof::None | Proof::Promised => return Ok(None),
-            Proof::Lazy(stream) | Proof::Untracked(stream) => {
+        Ok(Some(match next.tracking {
+            Tracking::None | Tracking::Promised => return Ok(None),
+            Tracking::Lazy(stream) | Tracking::Untracked(stream) => {
                 let stream = match (slot, home) {
                     (Some(Slot { mark: Mark::Lazy { stream, .. }, .. }), _) | (_, Some(stream)) => {
                         stream.clone()
                     }
                     _ => Stream::hold(driver, stream)?,
                 };
-                let untracked = matches!(next.proof, Proof::Untracked(_));
+                let untracked = matches!(next.tracking, Tracking::Untracked(_));
                 Mark::Lazy { stream, fence: None, untracked }
             }
-            Proof::Offered => {
+            Tracking::Offered => {
                 let (fence, is_current) = match slot {
                     Some(Slot { mark: Mark::Eager(fence), capture: earlier, .. }) => {
                         (fence.clone(), *earlier == capture)
@@ -365,12 +365,12 @@ impl Slot {
     /// that a block which outlives many threads has a bounded number.
     fn serves(&self, next: &Use, capture: Option<u64>) -> bool {
         let fold = |raw: RawStream| RawStream { thread: raw.thread % 256, ..raw };
-        let same_stream = match (&self.mark, &next.proof) {
-            (Mark::Eager(_), Proof::Offered) | (Mark::Final(_), Proof::Promised) => {
+        let same_stream = match (&self.mark, &next.tracking) {
+            (Mark::Eager(_), Tracking::Offered) | (Mark::Final(_), Tracking::Promised) => {
                 fold(self.stream) == fold(next.stream)
             }
-            (Mark::Lazy { untracked: false, .. }, Proof::Lazy(_))
-            | (Mark::Lazy { untracked: true, .. }, Proof::Untracked(_)) => {
+            (Mark::Lazy { untracked: false, .. }, Tracking::Lazy(_))
+            | (Mark::Lazy { untracked: true, .. }, Tracking::Untracked(_)) => {
                 self.stream == next.stream
             }
             _ => false,
@@ -388,7 +388,7 @@ impl Slot {
     fn is_still_needed(&mut self) -> bool {
         if let Mark::Lazy { stream, .. } = &self.mark
             && stream.is_abandoned()
-            && let Ok(Some(fence)) = stream.fence(Need::Thrift, None)
+            && let Ok(Some(fence)) = stream.fence(Need::AvoidGrowth, None)
         {
             (self.mark, self.capture) = (Mark::Final(fence.into()), None);
         }

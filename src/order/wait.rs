@@ -48,16 +48,13 @@ impl Wait {
     }
 
     /// What is left to wait for, if anything.
-    pub(crate) fn poll(self, need: Need, expedite: bool) -> Option<Self> {
+    pub(crate) fn poll(self, need: Need) -> Option<Self> {
         let wait = match self {
             Self::Stream(stream) => Self::for_stream(stream, need),
             other => other,
         };
         let over: Result<bool> = match &wait {
             Self::Fence(_, milestone) => {
-                if expedite {
-                    milestone.fence.expedite();
-                }
                 milestone.has_passed().inspect_err(|_| milestone.fence.discard())
             }
             Self::Graph(graph) => Ok(graph.is_gone()),

@@ -91,7 +91,7 @@ impl HostPool {
     }
 
     fn subject(&self) -> Subject<'_> {
-        let inherited = self.store().shared().birth.is_inherited();
+        let inherited = self.store().shared().fork_epoch.is_inherited();
         let scratch = if inherited { Vec::new() } else { self.arenas().scratch() };
         Subject { store: self.store(), usage: self.usage(), scratch }
     }
@@ -131,7 +131,7 @@ impl fmt::Debug for EndHook {
 impl<B> Drop for Inner<B> {
     fn drop(&mut self) {
         if let Some(hook) = &self.on_end
-            && !self.device.shared().birth.is_inherited()
+            && !self.device.shared().fork_epoch.is_inherited()
         {
             hook.0(&self.report(true));
         }

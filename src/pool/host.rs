@@ -120,7 +120,7 @@ impl HostPool {
     /// What the pool holds, its workers' scratch included.
     pub fn usage(&self) -> Usage {
         let mut usage = self.store().usage();
-        if !self.store().shared().birth.is_inherited() {
+        if !self.store().shared().fork_epoch.is_inherited() {
             self.inner.arenas.tally(&mut usage);
         }
         usage
@@ -137,7 +137,7 @@ impl HostPool {
     ///
     /// [`Error::Forked`].
     pub fn trim(&self) -> Result<usize> {
-        self.store().shared().birth.check()?;
+        self.store().shared().fork_epoch.check()?;
         self.inner.arenas.empty_the_idle();
         self.store().trim()
     }

@@ -27,7 +27,7 @@ use crate::error::{Error, Result};
 use crate::range::Extent;
 use crate::request::{Access, Request};
 use crate::stats::{Allocation, Stats};
-use crate::store::{Lease, Lender, Store, StoreOwner};
+use crate::store::{Lender, RawBlock, Store, StoreOwner};
 
 /// Pageable, pinned and device memory for one device. A handle is cheap to clone.
 ///
@@ -147,25 +147,25 @@ impl<B: Backend> Pool<B> {
     ///
     /// If the devices cannot be peers, or the driver fails.
     pub fn allow_peer(&self, peer: &B) -> Result<()> {
-        self.inner.device.shared().birth.check()?;
+        self.inner.device.shared().fork_epoch.check()?;
         self.inner.device.heap.backing().add_peer(&*peer.driver())
     }
 
     #[inline(always)]
-    pub(crate) fn lease(&self, request: &Request) -> Result<Lease> {
+    pub(crate) fn lease(&self, request: &Request) -> Result<RawBlock> {
         let Inner { host, pinned, device, .. } = &*self.inner;
         match request.access {
             Access::Gpu(stream) => device.lease_to_stream(stream.0, request),
             Access::Cpu => host.store().lease_to_thread(request),
             Access::Transfer if request.or_pageable => {
-                self.lease_pinned_or_pageable(*request).map(Lease::unspill)
+                self.lease_pinned_or_pageable(*request).map(RawBlock::unspill)
             }
             Access::Transfer => pinned.lease_to_thread(request),
         }
     }
 
     #[inline(never)]
-    fn lease_pinned_or_pageable(&self, request: Request) -> Result<Lease> {
+    fn lease_pinned_or_pageable(&self, request: Request) -> Result<RawBlock> {
         match self.inner.pinned.lease_to_thread(&request) {
             Err(Error::OutOfMemory(_) | Error::Driver { .. }) => {
                 self.host().store().lease_to_thread(&Request { write_combined: false, ..request })

@@ -6,7 +6,7 @@ use std::sync::Once;
 
 use super::variables::{parse_switch, path_variable, variable};
 use crate::error::Result;
-use crate::process::Birth;
+use crate::process::ForkEpoch;
 use crate::watch::{Modes, Recorder, warn};
 
 /// What a builder was told. The environment fills in the rest.
@@ -22,7 +22,7 @@ impl Choices {
         let checked = switch(self.checked, "CHECKED")?;
         let pass_through = switch(self.pass_through, "PASS_THROUGH")?;
         // Last, so that a pool which cannot be built empties no file.
-        let open = |path: &Path| Recorder::open(path, Birth::now());
+        let open = |path: &Path| Recorder::open(path, ForkEpoch::now());
         let recorder = match &self.trace {
             Some(path) => Some(open(path)?),
             None => path_variable("TRACE", open)?,

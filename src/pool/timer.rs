@@ -50,7 +50,7 @@ impl<B: Backend> Pool<B> {
         stream: &Arc<B::Stream>,
         section: impl FnOnce() -> R,
     ) -> Result<(R, Timer)> {
-        self.inner.device.shared().birth.check()?;
+        self.inner.device.shared().fork_epoch.check()?;
         let driver = self.backend().driver();
         let raw = driver.identify(&**stream)?;
         if raw.context != driver.context() {

@@ -156,7 +156,7 @@ impl MemoryReport {
             tags.of(SCRATCH).live_bytes += arena.live;
         }
         let shared = store.shared();
-        let watch = shared.watch.as_ref().filter(|_| !shared.birth.is_inherited());
+        let watch = shared.watch.as_ref().filter(|_| !shared.fork_epoch.is_inherited());
         if let Some(watch) = watch {
             watch.add_history(&mut streams, &mut workers, &mut tags);
         }
@@ -185,7 +185,7 @@ fn largest<'a>(entries: impl Iterator<Item = &'a Entry>, count: usize) -> Vec<Al
 
 impl HeapInfo {
     pub(crate) fn of(store: &Store) -> Result<Self> {
-        store.shared().birth.check()?;
+        store.shared().fork_epoch.check()?;
         let paging = match store.passes_through() {
             true => Err(Error::Unsupported("pass-through mode gives each request its own")),
             false => store.heap.backing().paging(),

@@ -52,7 +52,7 @@ impl Store {
 
     /// The live blocks whose extents are `wanted`. It looks at every one.
     fn entries(&self, wanted: impl Fn(Extent) -> bool) -> Vec<Entry> {
-        if self.shared.birth.is_inherited() {
+        if self.shared.fork_epoch.is_inherited() {
             return Vec::new();
         }
         let blocks = self.lanes.iter().flat_map(|lane| lane.live(&wanted));
@@ -66,7 +66,7 @@ impl Store {
 
     /// Each stream lane's handle and figures. A stream has several if it has captured graphs.
     pub(crate) fn streams(&self) -> Vec<(usize, Usage)> {
-        if self.shared.birth.is_inherited() {
+        if self.shared.fork_epoch.is_inherited() {
             return Vec::new();
         }
         let streams = self.lanes.iter().filter_map(|lane| {

@@ -13,9 +13,9 @@ use std::sync::Arc;
 use super::lane::Lane;
 use super::lease::Freed;
 use super::pending::Parked;
-use super::{Lease, Store};
-use crate::backend::Capture;
+use super::{RawBlock, Store};
 use crate::backend::inspect::{Job, Step};
+use crate::backend::{Capture, about_to_poll};
 use crate::error::Result;
 use crate::order::{CLEAN, Cover, Need, Timeline, Wait};
 use crate::stats::Allocation;
@@ -80,7 +80,12 @@ impl<'a> Checking<'a> {
     }
 
     /// Gives a new block guards, unless its stream is capturing: the graph might never run.
-    pub(super) fn paint(&self, lease: &Lease, block: &Allocation, front: usize) -> Option<Guards> {
+    pub(super) fn paint(
+        &self,
+        lease: &RawBlock,
+        block: &Allocation,
+        front: usize,
+    ) -> Option<Guards> {
         let (len, holder) = (block.requested_bytes, self.checker.holder(block));
         let back = block.reserved_bytes - front - len;
         let job = Job { address: lease.address(), len, front, back, holder };
@@ -111,7 +116,7 @@ impl<'a> Checking<'a> {
     /// It stops at the first block that must go on waiting, which goes to the back.
     fn advance(&self, caller: Caller) {
         while let Some(mut suspect) = self.held(|held| held.waiting.pop_front()) {
-            suspect.poll(Need::Thrift, false);
+            suspect.poll(Need::AvoidGrowth);
             if self.checker.is_in_audit() || !self.step(&mut suspect, caller) {
                 self.put(suspect);
                 break;
@@ -133,9 +138,9 @@ impl<'a> Checking<'a> {
 
     /// Gives the lane every block that nothing can touch. One that cannot be inspected now goes
     /// without, since a request may need it.
-    fn relieve(&self, need: Need, expedite: bool) {
+    fn relieve(&self, need: Need) {
         for mut suspect in self.held(Held::take_all) {
-            suspect.poll(need, expedite);
+            suspect.poll(need);
             if self.checker.is_in_audit() || !suspect.block.waits.is_empty() {
                 self.put(suspect);
                 continue;
@@ -167,13 +172,14 @@ impl<'a> Checking<'a> {
     }
 
     fn check_freed(&self, suspect: &mut Suspect) -> Result<()> {
-        suspect.poll(Need::Pressure, true);
+        let _polling = about_to_poll();
+        suspect.poll(Need::Pressure);
         for wait in &suspect.block.waits {
             if let Wait::Fence(_, milestone) = wait {
                 milestone.wait()?;
             }
         }
-        suspect.poll(Need::Pressure, true);
+        suspect.poll(Need::Pressure);
         if suspect.block.waits.is_empty() && self.wait_until(suspect.block.stamp)? {
             // Another audit may have this block among its live ones, and reads only its guards.
             self.run_now(suspect.job, suspect.next)?;
@@ -189,7 +195,7 @@ impl<'a> Checking<'a> {
         };
         match home.cover(stamp, Need::Pressure)? {
             Cover::Nothing => Ok(true),
-            Cover::Fence(fence) => fence.wait().and_then(|()| home.poll(false)).map(|_| true),
+            Cover::Fence(fence) => fence.wait().and_then(|()| home.poll()).map(|_| true),
             Cover::Unreachable => Ok(false),
         }
     }
@@ -282,13 +288,13 @@ impl<'a> Checking<'a> {
 }
 
 fn has_passed(home: &Timeline, stamp: u64) -> bool {
-    home.poll(false).is_ok_and(|passed| passed >= stamp)
+    home.poll().is_ok_and(|passed| passed >= stamp)
 }
 
 impl Suspect {
-    fn poll(&mut self, need: Need, expedite: bool) {
+    fn poll(&mut self, need: Need) {
         let waits = std::mem::take(&mut self.block.waits);
-        self.block.waits = waits.into_iter().filter_map(|wait| wait.poll(need, expedite)).collect();
+        self.block.waits = waits.into_iter().filter_map(|wait| wait.poll(need)).collect();
     }
 }
 
@@ -318,16 +324,16 @@ impl Held {
 }
 
 /// Ends the rest of a lane's blocks. The caller holds the heap's backing, so the lane stays.
-pub(super) fn relieve(lane: &Lane, need: Need, expedite: bool) {
+pub(super) fn relieve(lane: &Lane, need: Need) {
     if let Some(checking) = Checking::of(lane) {
-        checking.relieve(need, expedite);
+        checking.relieve(need);
     }
 }
 
 impl Store {
     /// Inspects every block, and returns who has the findings, if the store is checked.
     pub(crate) fn check(&self) -> Result<Option<&Checker>> {
-        self.shared.birth.check()?;
+        self.shared.fork_epoch.check()?;
         let Some(watch) = &self.shared.watch else { return Ok(None) };
         let Some(checker) = &watch.checker else { return Ok(None) };
         let _audit = checker.audit();
@@ -336,7 +342,7 @@ impl Store {
             live.entry(guards.lane).or_default().push(guards);
         }
         for lane in self.lanes.iter() {
-            let _stay = Lease::on(lane);
+            let _stay = RawBlock::on(lane);
             if let Some(checking) = Checking::of(lane) {
                 checking.check(live.get(&checking.id()).map_or(&[], Vec::as_slice))?;
             }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::Store;
 use crate::process::before_exit;
-use crate::sync::Patience;
+use crate::sync::Backoff;
 
 /// The one strong handle to a store. Dropping it closes the store.
 pub(crate) struct StoreOwner(Option<Arc<Store>>);
@@ -33,7 +33,7 @@ impl Deref for StoreOwner {
 impl Drop for StoreOwner {
     fn drop(&mut self) {
         let Some(store) = self.0.take() else { return };
-        if store.shared.birth.is_inherited() {
+        if store.shared.fork_epoch.is_inherited() {
             return std::mem::forget(store);
         }
         store.warn_of_leaks();
@@ -76,9 +76,8 @@ fn wind_down_elsewhere(store: Store) {
 }
 
 fn wind_down(store: ManuallyDrop<Store>) {
-    let mut patience = Patience::new(if cfg!(loom) { Duration::ZERO } else { Duration::MAX });
-    while before_exit(|| store.trim_once()).is_ok_and(|busy| busy == Ok(true)) && patience.pause() {
-    }
+    let mut backoff = Backoff::new(if cfg!(loom) { Duration::ZERO } else { Duration::MAX });
+    while before_exit(|| store.trim_once()).is_ok_and(|busy| busy == Ok(true)) && backoff.pause() {}
     _ = before_exit(|| {
         let store = ManuallyDrop::into_inner(store);
         if store.heap.reserved() == 0 {

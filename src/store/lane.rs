@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::class::block_len;
 use super::pending::{Parked, Pending, Ticket};
 use super::shelf::{Claim, Label, Role, Shelf};
-use super::{Gauge, Lease, Order, Shared, Store};
+use super::{Gauge, Order, RawBlock, Shared, Store};
 use crate::backend::StreamKey;
 use crate::heap::Zone;
 use crate::order::{Milestone, Need, Timeline, Wait};
@@ -97,30 +97,35 @@ impl Lane {
 
     /// The fast path.
     #[inline(always)]
-    pub(super) fn allocate(&self, key: Key, order: &Order) -> Option<Lease> {
+    pub(super) fn allocate(&self, key: Key, order: &Order) -> Option<RawBlock> {
         let mut state = self.lock();
         if state.key != key || order.len == 0 {
             return None;
         }
         let placed = state.allocate(order, &self.shared)?;
-        let mut lease = Lease::empty(self, &mut state, order);
+        let mut lease = RawBlock::empty(self, &mut state, order);
         lease.fill(placed, order);
         Some(lease)
     }
 
     /// An empty lease, if this is the lane for `key`.
-    pub(super) fn join(&self, key: Key, order: &Order) -> Option<Lease> {
+    pub(super) fn join(&self, key: Key, order: &Order) -> Option<RawBlock> {
         let mut state = self.lock();
-        (state.key == key).then(|| Lease::empty(self, &mut state, order))
+        (state.key == key).then(|| RawBlock::empty(self, &mut state, order))
     }
 
     /// Puts a vacant lane to use.
-    pub(super) fn bind(&self, key: Key, timeline: Option<Arc<Timeline>>, order: &Order) -> Lease {
+    pub(super) fn bind(
+        &self,
+        key: Key,
+        timeline: Option<Arc<Timeline>>,
+        order: &Order,
+    ) -> RawBlock {
         let mut state = self.lock();
         state.shelf = Shelf::new(timeline.is_some());
         (state.key, state.timeline) = (key, timeline);
         state.requested_before = state.total_requested;
-        Lease::empty(self, &mut state, order)
+        RawBlock::empty(self, &mut state, order)
     }
 
     /// Makes the lane vacant, if it has nothing left, and returns its old state.
@@ -139,7 +144,7 @@ impl Lane {
 
     /// Frees the pending blocks whose waits are over. Under pressure it asks about each, and
     /// otherwise only until one of each queue is still busy.
-    pub(super) fn settle(&self, need: Need, expedite: bool) {
+    pub(super) fn settle(&self, need: Need) {
         let mut requeued = Vec::new();
         let mut cursor = Some((0, 0));
         // The last queue whose stream's place has been found.
@@ -147,11 +152,10 @@ impl Lane {
         while let Some((ticket, waits)) = cursor.and_then(|from| self.lock().pending.peek(from)) {
             let was_unfenced = waits.iter().any(|wait| matches!(wait, Wait::Stream(_)));
             let before = waits.len();
-            let waits: Vec<Wait> =
-                waits.into_iter().filter_map(|w| w.poll(need, expedite)).collect();
+            let waits: Vec<Wait> = waits.into_iter().filter_map(|w| w.poll(need)).collect();
             let (queue, place) = ticket;
             let stuck = waits.first().is_some_and(|wait| wait.queue() == queue);
-            cursor = if stuck && need == Need::Thrift {
+            cursor = if stuck && need == Need::AvoidGrowth {
                 queue.checked_add(1).map(|next| (next, 0))
             } else {
                 Some((queue, place + 1))

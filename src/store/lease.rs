@@ -29,7 +29,7 @@ use crate::sync::Ordering;
 /// - the store is alive, held by its owner or else by the lane's `keep_alive`;
 /// - so the lane is, which only the store's drop frees;
 /// - and the lane's timeline does not change.
-pub(crate) struct Lease {
+pub(crate) struct RawBlock {
     lane: NonNull<Lane>,
     timeline: Option<NonNull<Timeline>>,
     address: usize,
@@ -53,11 +53,11 @@ pub(super) struct Freed {
 }
 
 // SAFETY: the pointers stand for shared references to a `Lane` and a `Timeline`, which are `Sync`.
-unsafe impl Send for Lease where Timeline: Sync {}
+unsafe impl Send for RawBlock where Timeline: Sync {}
 // SAFETY: as above.
-unsafe impl Sync for Lease where Timeline: Sync {}
+unsafe impl Sync for RawBlock where Timeline: Sync {}
 
-impl Lease {
+impl RawBlock {
     /// `state` is that of `lane`.
     #[inline]
     pub(super) fn empty(lane: &Lane, state: &mut State, order: &Order) -> Self {
@@ -142,7 +142,7 @@ impl Lease {
 
     /// An empty block has no tag or worker, and a forked child cannot look them up.
     pub(crate) fn describe(&self) -> Allocation {
-        let claim = self.claim.as_ref().filter(|_| !self.shared().birth.is_inherited());
+        let claim = self.claim.as_ref().filter(|_| !self.shared().fork_epoch.is_inherited());
         let known = claim.and_then(|claim| {
             let mut state = self.lane().lock();
             state.shelf.get_mut(claim).map(|(extent, label)| (extent.len, *label))
@@ -171,13 +171,13 @@ impl Lease {
     /// `None` if work on the block needs no order: it is empty, or pageable, which a copy is done with
     /// when its call returns.
     pub(super) fn tracked_uses(&self) -> Result<Option<&Uses>> {
-        self.shared().birth.check()?;
+        self.shared().fork_epoch.check()?;
         Ok((self.shared().driver.is_some() && self.claim.is_some()).then(|| self.uses()))
     }
 
     /// Says that work may have been queued with no fence after it.
     pub(crate) fn lose_track(&self) {
-        if !self.shared().birth.is_inherited() {
+        if !self.shared().fork_epoch.is_inherited() {
             self.uses().lose_track();
         }
     }
@@ -189,7 +189,7 @@ impl Lease {
 
     /// Says that the block's uses cover all work on it, so that its free need not look at its home.
     pub(crate) fn leave_home(&self) {
-        if !self.shared().birth.is_inherited() {
+        if !self.shared().fork_epoch.is_inherited() {
             self.uses().leave_home();
         }
     }
@@ -197,7 +197,7 @@ impl Lease {
     /// Blocks until the CPU may use the block with `intent`.
     #[inline]
     pub(crate) fn wait_for_host(&self, intent: Intent) -> Result<()> {
-        self.shared().birth.check()?;
+        self.shared().fork_epoch.check()?;
         let Some(uses) = self.uses.get() else { return Ok(()) };
         uses.wait_on_host(intent)?;
         if intent == Intent::Exclusive {
@@ -279,7 +279,7 @@ impl Lease {
 }
 
 #[must_use]
-pub(crate) struct Unfenced<'a>(&'a Lease);
+pub(crate) struct Unfenced<'a>(&'a RawBlock);
 
 impl Unfenced<'_> {
     /// The work is fenced, or over.
@@ -294,7 +294,7 @@ impl Drop for Unfenced<'_> {
     }
 }
 
-impl Drop for Lease {
+impl Drop for RawBlock {
     #[inline(always)]
     fn drop(&mut self) {
         if self.shared().gate.is_inherited() {

@@ -1,7 +1,7 @@
 //! One kind of memory, shared out to streams or threads. Each of the three pools is a [`Store`].
 //!
 //! A request goes to its stream's or thread's [`Lane`], and a warm one ends there, under that lane's
-//! lock alone. A miss climbs the ladder in [`refill`]. The answer is a [`Lease`], whose drop gives
+//! lock alone. A miss climbs the ladder in [`refill`]. The answer is a [`RawBlock`], whose drop gives
 //! the range back to the same lane.
 
 mod assemble;
@@ -30,7 +30,7 @@ pub(crate) use census::{Counters, Entry, holders};
 pub(crate) use close::StoreOwner;
 pub(crate) use crew::{Crew, Helpers, Job};
 pub(crate) use gauge::{Gauge, Totals};
-pub(crate) use lease::Lease;
+pub(crate) use lease::RawBlock;
 pub(crate) use roster::{Enrolment, Roster};
 pub(crate) use staging::{Lender, Staging};
 pub(crate) use work::queue_fenced;
@@ -39,7 +39,7 @@ use crate::backend::{AnyStream, Capture, Driver};
 use crate::error::{Error, Result};
 use crate::heap::{Heap, Zone};
 use crate::order::{Need, Stream, Timeline};
-use crate::process::{Birth, thread_id};
+use crate::process::{ForkEpoch, thread_id};
 use crate::range::{Extent, GRAIN};
 use crate::request::Request;
 use crate::residency::Residency;
@@ -79,9 +79,9 @@ pub(crate) struct Shared {
     pub residency: Residency,
     /// `None` for pageable memory.
     pub driver: Option<Arc<dyn Driver>>,
-    pub birth: Birth,
-    /// `birth`, or [`Birth::NEVER`] if there is a watch: one test then diverts both cases.
-    gate: Birth,
+    pub fork_epoch: ForkEpoch,
+    /// `fork_epoch`, or [`ForkEpoch::NEVER`] if there is a watch: one test then diverts both cases.
+    gate: ForkEpoch,
     pub watch: Option<Watch>,
     /// Set only in pass-through mode.
     store: OnceLock<Weak<Store>>,
@@ -133,12 +133,12 @@ impl Store {
     ) -> Self {
         prepare_seats();
         let (totals, counters, store) = Default::default();
-        let (birth, staging) = (Birth::now(), Staging::default());
-        let gate = if watch.is_some() { Birth::NEVER } else { birth };
+        let (fork_epoch, staging) = (ForkEpoch::now(), Staging::default());
+        let gate = if watch.is_some() { ForkEpoch::NEVER } else { fork_epoch };
         let shared = Shared {
             residency,
             driver,
-            birth,
+            fork_epoch,
             gate,
             watch,
             store,
@@ -162,14 +162,14 @@ impl Store {
 
     /// Host memory, from the calling thread's lane.
     #[inline(always)]
-    pub(crate) fn lease_to_thread(&self, request: &Request) -> Result<Lease> {
+    pub(crate) fn lease_to_thread(&self, request: &Request) -> Result<RawBlock> {
         let order = Order::of(request, whole_zone(request))?;
         if !self.shared.gate.is_inherited()
             && let Some(lease) = self.lanes.allocate(thread_key(), &order)
         {
             return Ok(lease);
         }
-        self.lease_otherwise(None, order.spill()).map(Lease::unspill)
+        self.lease_otherwise(None, order.spill()).map(RawBlock::unspill)
     }
 
     /// Device memory, from the stream's lane.
@@ -178,7 +178,7 @@ impl Store {
         &self,
         stream: &dyn AnyStream,
         request: &Request,
-    ) -> Result<Lease> {
+    ) -> Result<RawBlock> {
         let zone = if request.size < SMALL { Zone::Small } else { Zone::Main };
         let order = Order::of(request, zone)?;
         if !self.shared.gate.is_inherited()
@@ -187,12 +187,12 @@ impl Store {
         {
             return Ok(lease);
         }
-        self.lease_otherwise(Some(stream), order.spill()).map(Lease::unspill)
+        self.lease_otherwise(Some(stream), order.spill()).map(RawBlock::unspill)
     }
 
     #[cold]
     #[inline(never)]
-    fn lease_otherwise(&self, stream: Option<&dyn AnyStream>, order: Order) -> Result<Lease> {
+    fn lease_otherwise(&self, stream: Option<&dyn AnyStream>, order: Order) -> Result<RawBlock> {
         if self.shared.gate.is_inherited() {
             self.lease_diverted(stream, order)
         } else {
@@ -201,7 +201,7 @@ impl Store {
     }
 
     /// Room for an arena to carve up. It counts as padding until the arena says otherwise.
-    pub(crate) fn lease_chunk(&self, request: &Request) -> Result<Lease> {
+    pub(crate) fn lease_chunk(&self, request: &Request) -> Result<RawBlock> {
         let mut order = self.order(request, Zone::Main)?;
         (order.len, order.label.requested) = (request.size.next_multiple_of(GRAIN), 0);
         let warm = self.lanes.allocate(thread_key(), &order);
@@ -209,12 +209,12 @@ impl Store {
     }
 
     fn order(&self, request: &Request, zone: Zone) -> Result<Order> {
-        self.shared.birth.check()?;
+        self.shared.fork_epoch.check()?;
         Order::of(request, zone)
     }
 
     #[cold]
-    fn lease_slowly(&self, stream: Option<&dyn AnyStream>, order: Order) -> Result<Lease> {
+    fn lease_slowly(&self, stream: Option<&dyn AnyStream>, order: Order) -> Result<RawBlock> {
         let mut lease = self.join_lane(stream, &order)?;
         if order.len > 0 {
             let placed = self.refill(lease.lane(), &order)?;
@@ -225,7 +225,7 @@ impl Store {
 
     /// An empty lease on the lane of the stream, or else of the thread. While it lasts, the lane
     /// cannot be retired.
-    fn join_lane(&self, stream: Option<&dyn AnyStream>, order: &Order) -> Result<Lease> {
+    fn join_lane(&self, stream: Option<&dyn AnyStream>, order: &Order) -> Result<RawBlock> {
         take_seat();
         let (Some(stream), Some(driver)) = (stream, &self.shared.driver) else {
             return self.lanes.join(thread_key(), order, &self.shared, || Ok(None));
@@ -271,8 +271,8 @@ impl Store {
     }
 
     pub(crate) fn usage(&self) -> Usage {
-        if !self.shared.birth.is_inherited() {
-            self.lanes.iter().for_each(|lane| lane.settle(Need::Thrift, false));
+        if !self.shared.fork_epoch.is_inherited() {
+            self.lanes.iter().for_each(|lane| lane.settle(Need::AvoidGrowth));
         }
         self.tally()
     }
@@ -280,7 +280,7 @@ impl Store {
     /// The figures as they stand, without asking the driver what has finished.
     fn tally(&self) -> Usage {
         let mut usage = Usage::default();
-        if self.shared.birth.is_inherited() {
+        if self.shared.fork_epoch.is_inherited() {
             return usage;
         }
         self.lanes.iter().for_each(|lane| lane.tally(&mut usage));
@@ -294,7 +294,7 @@ impl Store {
 impl Shared {
     fn describe(&self, start: usize, len: usize, label: Label, home: Option<usize>) -> Allocation {
         let owner = self.roster.name(label.worker).map(Owner::Worker);
-        let watch = self.watch.as_ref().filter(|_| !self.birth.is_inherited());
+        let watch = self.watch.as_ref().filter(|_| !self.fork_epoch.is_inherited());
         let guarded = watch.and_then(|watch| watch.address_in(start as u64..(start + len) as u64));
         Allocation {
             address: guarded.unwrap_or(start as u64),

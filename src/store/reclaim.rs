@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use super::Store;
 use super::lane::{Lane, State};
+use crate::backend::{about_to_poll, is_polling};
 use crate::error::Result;
 use crate::heap::Backing;
 use crate::order::{CLEAN, Cover, Need};
 use crate::process::thread_id;
-use crate::sync::{Patience, linger};
+use crate::sync::{Backoff, linger};
 
 /// A lane in use keeps this much, so that a thousand quiet streams can all stay warm.
 const ALLOWANCE: usize = 256 << 10;
@@ -95,7 +96,7 @@ impl Store {
         }
         spare.sort_by_key(|spare| Reverse(spare.bytes));
         spare.into_iter().find_map(|Spare { lane, min_len, .. }| {
-            self.reclaim(lane, min_len, Need::Thrift, false).ok().and_then(|_| serve())
+            self.reclaim(lane, min_len, Need::AvoidGrowth).ok().and_then(|_| serve())
         })
     }
 
@@ -107,40 +108,34 @@ impl Store {
     }
 
     fn reclaim_abandoned(&self, _: &Backing) {
+        let _polling = about_to_poll();
         self.lanes.retire(|lane| {
             let timeline = lane.lock().timeline.clone();
             let abandoned = timeline.is_some_and(|timeline| timeline.is_abandoned());
-            abandoned && self.reclaim(lane, 0, Need::Thrift, true).is_ok()
+            abandoned && self.reclaim(lane, 0, Need::AvoidGrowth).is_ok()
         });
     }
 
     /// Takes what it can from every lane. Returns whether some memory is waiting for work or a graph
     /// to end. It goes on after a failure, and reports the first.
-    pub(super) fn reclaim_all(&self, _: &Backing, expedite: bool) -> Result<bool> {
-        let reclaim = |lane| self.reclaim(lane, 0, Need::Pressure, expedite);
+    pub(super) fn reclaim_all(&self, _: &Backing) -> Result<bool> {
+        let reclaim = |lane| self.reclaim(lane, 0, Need::Pressure);
         let outcomes: Vec<_> = self.lanes.iter().map(reclaim).collect();
         outcomes.into_iter().try_fold(false, |so_far, busy| Ok(so_far | busy?))
     }
 
     /// Learns what has finished on the lanes, and returns whether some of their memory is still waiting.
     /// A lane whose fences fail keeps its memory, and the others may still have enough.
-    pub(super) fn catch_up_all(&self, _: &Backing, asking: &Lane, expedite: bool) -> bool {
+    pub(super) fn catch_up_all(&self, _: &Backing, asking: &Lane) -> bool {
         // The asking lane can use its own free ranges as they are.
         let min_len = |lane| if std::ptr::eq(lane, asking) { usize::MAX } else { 0 };
-        let outcomes =
-            self.lanes.iter().map(|lane| catch_up(lane, min_len(lane), Need::Pressure, expedite));
+        let outcomes = self.lanes.iter().map(|lane| catch_up(lane, min_len(lane), Need::Pressure));
         outcomes.filter(|outcome| matches!(outcome, Ok((_, true)))).count() > 0
     }
 
     /// Moves a lane's clean ranges into stock. Returns whether any of its memory is waiting.
-    pub(super) fn reclaim(
-        &self,
-        lane: &Lane,
-        min_len: usize,
-        need: Need,
-        expedite: bool,
-    ) -> Result<bool> {
-        let (clean, waiting) = catch_up(lane, min_len, need, expedite)?;
+    pub(super) fn reclaim(&self, lane: &Lane, min_len: usize, need: Need) -> Result<bool> {
+        let (clean, waiting) = catch_up(lane, min_len, need)?;
         if let Some(clean) = clean {
             // Under the stock's lock, so that the memory is never out of sight of a request.
             let mut stock = self.heap.stock.lock();
@@ -152,12 +147,12 @@ impl Store {
 
     /// Returns idle memory to the driver, and how much.
     pub(crate) fn trim(&self) -> Result<usize> {
-        self.shared.birth.check()?;
-        let (mut released, mut patience) = (0, Patience::new(TRIM_GRACE));
+        self.shared.fork_epoch.check()?;
+        let (mut released, mut backoff) = (0, Backoff::new(TRIM_GRACE));
         loop {
             let (bytes, waiting) = self.trim_pass();
             released += bytes;
-            if !(waiting? && patience.pause()) {
+            if !(waiting? && backoff.pause()) {
                 return Ok(released);
             }
         }
@@ -171,7 +166,9 @@ impl Store {
     fn trim_pass(&self) -> (usize, Result<bool>) {
         let mut backing = self.heap.backing();
         let before = self.heap.reserved();
-        let waiting = self.reclaim_all(&backing, true);
+        let polling = about_to_poll();
+        let waiting = self.reclaim_all(&backing);
+        drop(polling);
         self.lanes.retire(|_| true);
         let released = backing.trim();
         (before - self.heap.reserved(), released.and(waiting))
@@ -181,16 +178,11 @@ impl Store {
 /// Frees a lane's pending blocks where it can, and fences its free ranges of about `min_len` or more so
 /// that they become clean. Returns the highest clean stamp, if the lane has such ranges to give, and
 /// whether any of its memory is waiting.
-fn catch_up(
-    lane: &Lane,
-    min_len: usize,
-    need: Need,
-    expedite: bool,
-) -> Result<(Option<u64>, bool)> {
-    if need == Need::Pressure || expedite {
-        super::checked::relieve(lane, need, expedite);
+fn catch_up(lane: &Lane, min_len: usize, need: Need) -> Result<(Option<u64>, bool)> {
+    if need == Need::Pressure || is_polling() {
+        super::checked::relieve(lane, need);
     }
-    lane.settle(need, expedite);
+    lane.settle(need);
     let mut state = lane.lock();
     let waiting = state.pending.bytes() > state.pending.quarantined_bytes();
     let Some((newest, _)) = state.survey(min_len) else { return Ok((None, waiting)) };
@@ -200,6 +192,6 @@ fn catch_up(
     let Some(timeline) = state.timeline.clone() else { return Ok((Some(CLEAN), waiting)) };
     drop(state);
     let is_hopeless = matches!(timeline.cover(newest, need)?, Cover::Unreachable) && timeline.eager;
-    let clean = timeline.poll(expedite)?;
+    let clean = timeline.poll()?;
     Ok((Some(clean), waiting || clean < newest && !is_hopeless))
 }

@@ -18,13 +18,14 @@ use std::time::{Duration, Instant};
 use super::assemble::{Grant, Reach};
 use super::lane::Lane;
 use super::{Order, SMALL, Store};
+use crate::backend::about_to_poll;
 use crate::error::{Error, OutOfMemory, Result};
 use crate::heap::Backing;
 use crate::order::{CLEAN, Need};
 use crate::process::thread_id;
 use crate::range::{Extent, GRAIN, Placed};
 use crate::residency::Residency;
-use crate::sync::Patience;
+use crate::sync::Backoff;
 
 /// A lane takes memory for small blocks in spans of an eighth of what it has live, within these.
 const SPAN: (usize, usize) = (64 << 10, 1 << 20);
@@ -58,11 +59,12 @@ impl Store {
         if order.len > self.heap.ceiling() {
             return Err(self.out_of_memory(order, self.heap.limit.is_some_and(|l| order.len > l)));
         }
-        let mut patience = Patience::new(self.waiting.timeout);
+        let mut backoff = Backoff::new(self.waiting.timeout);
         let mut grace = None;
         let mut waiting = false;
         loop {
-            lane.settle(Need::Thrift, waiting);
+            let _polling = waiting.then(about_to_poll);
+            lane.settle(Need::AvoidGrowth);
             if let Some(placed) = self.reuse(lane, order) {
                 return Ok(placed);
             }
@@ -72,7 +74,7 @@ impl Store {
             }
             let (grant, busy) = match self.expand(&mut backing, lane, order)? {
                 Some(grant) => (Some(grant), false),
-                None => self.under_pressure(&mut backing, lane, order, waiting)?,
+                None => self.under_pressure(&mut backing, lane, order)?,
             };
             if let Some((extent, stamp)) = grant {
                 return Ok(lane.lock().adopt(extent, stamp, order, &self.shared));
@@ -84,10 +86,10 @@ impl Store {
             let for_segments = if backing.has_segments() { SEGMENT_GRACE } else { Duration::ZERO };
             drop(backing);
             let grace =
-                grace.get_or_insert_with(|| Patience::new(self.waiting.grace.max(for_segments)));
+                grace.get_or_insert_with(|| Backoff::new(self.waiting.grace.max(for_segments)));
             let InTheWay { own, all, .. } = self.in_the_way(lane);
             let (first, paused) = (!waiting, Instant::now());
-            waiting = order.len + own <= ceiling && patience.pause()
+            waiting = order.len + own <= ceiling && backoff.pause()
                 || busy && order.len + all <= ceiling && grace.pause();
             if !waiting {
                 return Err(self.out_of_memory(order, at_limit));
@@ -98,7 +100,7 @@ impl Store {
 
     /// For a request that can do without: it takes completed memory or grows, and goes no further.
     pub(super) fn refill_without_pressure(&self, lane: &Lane, order: &Order) -> Option<Placed> {
-        lane.settle(Need::Thrift, false);
+        lane.settle(Need::AvoidGrowth);
         self.reuse(lane, order).or_else(|| {
             let mut backing = self.heap.backing();
             self.reclaim_spare(&backing, lane, || self.reuse(lane, order)).or_else(|| {
@@ -169,9 +171,8 @@ impl Store {
         backing: &mut Backing,
         lane: &Lane,
         order: &Order,
-        expedite: bool,
     ) -> Result<(Option<Grant>, bool)> {
-        let busy = self.catch_up_all(backing, lane, expedite);
+        let busy = self.catch_up_all(backing, lane);
         if order.len + self.in_the_way(lane).all > self.heap.ceiling() {
             return Ok((None, busy));
         }
@@ -179,7 +180,7 @@ impl Store {
         if grant.is_some() || !backing.has_segments() && backing.is_paged(order.zone) {
             return Ok((grant, busy));
         }
-        let busy = self.reclaim_all(backing, expedite).unwrap_or(false);
+        let busy = self.reclaim_all(backing).unwrap_or(false);
         backing.release_idle()?;
         Ok((self.grow(backing, lane, order.len, order, Reach::Everyone)?, busy))
     }
@@ -216,7 +217,7 @@ impl Store {
         lane.lock().shelf.merge(claim, stamp);
         self.heap.stock.lock().prepaid = true;
         let _backing = self.heap.backing();
-        self.reclaim(lane, 0, Need::Thrift, false).map(drop)
+        self.reclaim(lane, 0, Need::AvoidGrowth).map(drop)
     }
 
     /// If there is no room for the segment, idle memory makes way.
@@ -224,7 +225,7 @@ impl Store {
         let mut backing = self.heap.backing();
         if !backing.add_huge_segment(order.len)? {
             if order.len <= self.heap.ceiling() {
-                self.reclaim_all(&backing, false)?;
+                self.reclaim_all(&backing)?;
                 backing.trim()?;
             }
             if !backing.add_huge_segment(order.len)? {

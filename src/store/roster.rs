@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use slab::Slab;
 
-use crate::process::Birth;
+use crate::process::ForkEpoch;
 use crate::sync::Mutex;
 
 #[derive(Default)]
@@ -14,15 +14,16 @@ pub(crate) struct Roster(Mutex<Slab<Arc<str>>>);
 /// A worker's place in the roster, until this drops. It must outlast the worker's blocks.
 pub(crate) struct Enrolment {
     roster: Arc<Roster>,
-    birth: Birth,
+    fork_epoch: ForkEpoch,
     /// Above 0, unless the roster was inherited through a fork.
     pub number: u32,
 }
 
 impl Roster {
-    pub(crate) fn enrol(self: &Arc<Self>, name: &Arc<str>, birth: Birth) -> Enrolment {
-        let number = if birth.is_inherited() { 0 } else { self.0.lock().insert(name.clone()) + 1 };
-        Enrolment { roster: self.clone(), birth, number: number as u32 }
+    pub(crate) fn enrol(self: &Arc<Self>, name: &Arc<str>, fork_epoch: ForkEpoch) -> Enrolment {
+        let number =
+            if fork_epoch.is_inherited() { 0 } else { self.0.lock().insert(name.clone()) + 1 };
+        Enrolment { roster: self.clone(), fork_epoch, number: number as u32 }
     }
 
     pub(super) fn name(&self, number: u32) -> Option<Arc<str>> {
@@ -33,7 +34,7 @@ impl Roster {
 
 impl Drop for Enrolment {
     fn drop(&mut self) {
-        if !self.birth.is_inherited() {
+        if !self.fork_epoch.is_inherited() {
             self.roster.0.lock().remove(self.number as usize - 1);
         }
     }

@@ -3,7 +3,7 @@
 
 use std::sync::Weak;
 
-use super::{Helpers, Lease, Store, thread_key};
+use super::{Helpers, RawBlock, Store, thread_key};
 use crate::heap::Zone;
 use crate::request::{Access, Request};
 use crate::sync::{AtomicUsize, OnceLock, Ordering};
@@ -27,7 +27,7 @@ pub(crate) struct Staging {
 
 /// A block of staging. The pool does not see its uses, so wait for them before it drops.
 pub(crate) struct Loan<'a> {
-    pub block: Lease,
+    pub block: RawBlock,
     _share: Share<'a>,
 }
 
@@ -62,7 +62,7 @@ impl Drop for Share<'_> {
 }
 
 impl Store {
-    fn lease_to_spare(&self, request: &Request) -> Option<Lease> {
+    fn lease_to_spare(&self, request: &Request) -> Option<RawBlock> {
         let order = self.order(request, Zone::Main).ok().filter(|_| !self.passes_through())?;
         let lease = self.lanes.allocate(thread_key(), &order).or_else(|| {
             let mut lease = self.join_lane(None, &order).ok()?;

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use super::lane::{Key, Lane};
-use super::{Lease, Order, Shared};
+use super::{Order, RawBlock, Shared};
 use crate::error::Result;
 use crate::order::Timeline;
 use crate::sync::{AtomicU64, AtomicUsize, Mutex, OnceLock, Ordering};
@@ -42,7 +42,7 @@ fn bucket_of(hash: u64) -> usize {
 
 impl Table {
     #[inline(always)]
-    pub(super) fn allocate(&self, key: Key, order: &Order) -> Option<Lease> {
+    pub(super) fn allocate(&self, key: Key, order: &Order) -> Option<RawBlock> {
         self.find(key)?.allocate(key, order)
     }
 
@@ -61,7 +61,7 @@ impl Table {
         order: &Order,
         shared: &Arc<Shared>,
         timeline: impl FnOnce() -> Result<Option<Arc<Timeline>>>,
-    ) -> Result<Lease> {
+    ) -> Result<RawBlock> {
         let (hash, bucket) = (key.hash(), bucket_of(key.hash()));
         let with_hash =
             |hash| self.chain(bucket).filter(move |e| e.hash.load(Ordering::Relaxed) == hash);

@@ -5,12 +5,12 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use super::checked::Checking;
-use super::{Lease, Order, Store, close};
+use super::{Order, RawBlock, Store, close};
 use crate::backend::AnyStream;
 use crate::error::{Error, Result};
 use crate::order::{CLEAN, Cover, Intent, Need};
 use crate::range::GRAIN;
-use crate::sync::Patience;
+use crate::sync::Backoff;
 use crate::watch::{Watch, Watched, warn};
 
 /// The least size of a guard.
@@ -25,8 +25,8 @@ impl Store {
         &self,
         stream: Option<&dyn AnyStream>,
         order: Order,
-    ) -> Result<Lease> {
-        self.shared.birth.check()?;
+    ) -> Result<RawBlock> {
+        self.shared.fork_epoch.check()?;
         let mut lease = self.join_lane(stream, &order)?;
         let Some(watch) = self.shared.watch.as_ref().filter(|_| order.len > 0) else {
             return Ok(lease);
@@ -50,7 +50,7 @@ impl Store {
     }
 
     /// Fills an empty lease, and returns how far into its range the block starts.
-    fn place(&self, watch: &Watch, lease: &mut Lease, mut order: Order) -> Result<usize> {
+    fn place(&self, watch: &Watch, lease: &mut RawBlock, mut order: Order) -> Result<usize> {
         if watch.passes_through {
             return self.pass_through(lease, order);
         }
@@ -67,10 +67,10 @@ impl Store {
     }
 
     /// A segment of just the requested size, so that a sanitizer knows where the block ends.
-    fn pass_through(&self, lease: &mut Lease, order: Order) -> Result<usize> {
+    fn pass_through(&self, lease: &mut RawBlock, order: Order) -> Result<usize> {
         let bytes = order.label.requested + order.align.saturating_sub(GRAIN);
         let order = Order { len: bytes.next_multiple_of(GRAIN), ..order };
-        let mut patience = Patience::new(self.waiting.timeout.max(self.waiting.grace));
+        let mut backoff = Backoff::new(self.waiting.timeout.max(self.waiting.grace));
         for attempt in 0.. {
             let mut backing = self.heap.backing();
             if let Some(extent) = backing.add_exact_segment(bytes, order.zone)? {
@@ -84,7 +84,7 @@ impl Store {
             let busy = self.trim_once()?;
             if self.heap.reserved() >= before {
                 let hopeful = busy || !self.waiting.timeout.is_zero();
-                if order.len > self.heap.ceiling() || !hopeful || !patience.pause() {
+                if order.len > self.heap.ceiling() || !hopeful || !backoff.pause() {
                     return Err(self.out_of_memory(&order, at_limit));
                 }
                 self.shared.counters.note_wait(attempt == 0, paused.elapsed());
@@ -94,7 +94,7 @@ impl Store {
     }
 
     /// Puts a block that the pool took for its own use on the books, with no guards.
-    pub(super) fn watch_own(&self, lease: &Lease) {
+    pub(super) fn watch_own(&self, lease: &RawBlock) {
         if let Some(watch) = &self.shared.watch {
             watch.enter(Watched { allocation: lease.describe(), stream: None, guards: None });
         }
@@ -119,11 +119,11 @@ impl Store {
     }
 }
 
-impl Lease {
+impl RawBlock {
     /// The drop of a lease whose store is watched, or was inherited through a fork.
     #[cold]
     pub(super) fn drop_diverted(&mut self) {
-        if self.shared().birth.is_inherited() {
+        if self.shared().fork_epoch.is_inherited() {
             return;
         }
         let watch = self.shared().watch.as_ref().filter(|_| self.len() > 0);
@@ -139,10 +139,10 @@ impl Lease {
         let to_trim = store.filter(|_| passes_through && self.await_work());
         let orphaned = self.give_back_fenced();
         if let Some(store) = &to_trim {
-            let (before, mut patience) = (store.heap.reserved(), Patience::new(FENCE_GRACE));
+            let (before, mut backoff) = (store.heap.reserved(), Backoff::new(FENCE_GRACE));
             while store.trim_once() == Ok(true)
                 && store.heap.reserved() >= before
-                && patience.pause()
+                && backoff.pause()
             {}
         }
         [to_trim, orphaned].into_iter().flatten().for_each(close::release_after_drop);

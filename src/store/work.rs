@@ -1,14 +1,14 @@
 //! Work that the pool queues itself, with one fence for all the blocks that it uses.
 #![forbid(unsafe_code)]
 
-use super::Lease;
+use super::RawBlock;
 use crate::backend::{Driver, RawStream};
 use crate::error::Result;
-use crate::order::{Destination, Intent, Proof, Timeline, Use, Uses};
+use crate::order::{Destination, Intent, Timeline, Tracking, Use, Uses};
 
 /// A block whose stream has been made to wait for its conflicting uses.
 struct Prepared<'a> {
-    block: &'a Lease,
+    block: &'a RawBlock,
     uses: &'a Uses,
     next: Use<'a>,
     noted_before: u64,
@@ -18,12 +18,12 @@ struct Prepared<'a> {
 pub(crate) fn queue_fenced<const N: usize>(
     driver: &dyn Driver,
     stream: RawStream,
-    blocks: [Option<(&Lease, Intent)>; N],
+    blocks: [Option<(&RawBlock, Intent)>; N],
     work: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
     let mut tracked = [const { None }; N];
     for (place, (block, intent)) in tracked.iter_mut().zip(blocks.into_iter().flatten()) {
-        let next = Use { stream, intent, proof: Proof::Promised };
+        let next = Use { stream, intent, tracking: Tracking::Promised };
         *place = block.tracked_uses()?.map(|uses| Prepared { block, uses, next, noted_before: 0 });
     }
     if tracked.iter().all(Option::is_none) {

@@ -169,8 +169,8 @@ mod tests {
         static ANSWERED: std::sync::Once = std::sync::Once::new();
         ANSWERED.call_once(|| {
             seat::prepare_seats();
-            let mut patience = crate::sync::Patience::new(Duration::from_secs(1));
-            while !seat::has_barrier() && patience.pause() {}
+            let mut backoff = crate::sync::Backoff::new(Duration::from_secs(1));
+            while !seat::has_barrier() && backoff.pause() {}
         });
         seat::take_seat();
         seat::mine().is_some()

@@ -11,7 +11,7 @@ use crate::process::{PerProcess, at_exit, check_running};
 use crate::residency::Residency;
 use crate::stats::{Allocation, Damage, Owner};
 use crate::sync::unmodelled::{AtomicU32, Mutex};
-use crate::sync::{Ordering, Patience};
+use crate::sync::{Backoff, Ordering};
 
 /// A bug in a loop would otherwise fill the terminal, and memory.
 const MOST: usize = 100;
@@ -139,10 +139,10 @@ impl Drop for Audit<'_> {
 
 extern "C" fn collect_at_exit() {
     let checkers = std::mem::take(&mut *CHECKERS.get().lock());
-    let mut patience = Patience::new(EXIT_GRACE);
+    let mut backoff = Backoff::new(EXIT_GRACE);
     for checker in checkers.iter().filter_map(Weak::upgrade) {
         let is_busy = || checker.inspector.as_ref().is_some_and(|it| it.backlog() > 0);
-        while check_running().is_ok() && is_busy() && patience.pause() {}
+        while check_running().is_ok() && is_busy() && backoff.pause() {}
         checker.collect();
     }
 }

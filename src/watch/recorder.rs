@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use super::warn;
 use crate::error::{Error, Result};
-use crate::process::{Birth, PerProcess, at_exit, thread_id};
+use crate::process::{ForkEpoch, PerProcess, at_exit, thread_id};
 use crate::residency::Residency;
 use crate::stats::Allocation;
 use crate::sync::unmodelled::Mutex;
@@ -47,12 +47,12 @@ struct State {
 
 impl Recorder {
     /// The process's recorder for `path`, or for a name with its id if that file is another's.
-    pub(crate) fn open(path: &Path, birth: Birth) -> Result<Arc<Self>> {
+    pub(crate) fn open(path: &Path, fork_epoch: ForkEpoch) -> Result<Arc<Self>> {
         let id = std::process::id().to_string();
         let named = path.to_str().filter(|path| path.contains("%p")).map(|p| p.replace("%p", &id));
         let (first, second) = match named {
             Some(named) => (Some(named.into()), None),
-            None => ((!birth.is_in_fork()).then(|| path.into()), Some(with_suffix(path, &id))),
+            None => ((!fork_epoch.is_in_fork()).then(|| path.into()), Some(with_suffix(path, &id))),
         };
         let mut recorders = RECORDERS.get().lock();
         let failure = |path: &Path, why: &dyn std::fmt::Display| {

@@ -9,7 +9,7 @@ use std::ffi::{c_int, c_uint, c_void};
 use libloading::Library;
 
 use crate::error::{Error, Result, code};
-use crate::process::{self, Birth};
+use crate::process::{self, ForkEpoch};
 use crate::sync::unmodelled::OnceLock;
 
 /// Any of the driver's opaque pointers, or an address.
@@ -69,14 +69,14 @@ pub(crate) struct Copy2dSide {
 macro_rules! entry_points {
     ($($name:ident($($argument:ident: $kind:ty),*);)*) => {
         pub(crate) struct Api {
-            birth: Birth,
+            fork_epoch: ForkEpoch,
             $($name: Option<unsafe extern "system" fn($($kind),*) -> c_uint>,)*
         }
 
         impl Api {
             fn look_up(library: &'static Library) -> Self {
                 Self {
-                    birth: Birth::now(),
+                    fork_epoch: ForkEpoch::now(),
                     // SAFETY: the signature is the one in `cuda.h`, and the library is never unloaded.
                     $($name: unsafe { library.get(stringify!($name)) }.ok().map(|symbol| *symbol),)*
                 }
@@ -199,7 +199,7 @@ impl Api {
 
     /// No call is safe in a forked child, or once the process has begun to exit.
     pub(crate) fn check_usable(&self) -> Result<()> {
-        self.birth.check()?;
+        self.fork_epoch.check()?;
         process::check_running()
     }
 
@@ -221,7 +221,7 @@ impl Api {
     /// the guard drops. That also undoes any binding that cudarc does meanwhile.
     pub(crate) fn enter(&'static self, context: Handle) -> Result<Entered> {
         const RELAXED: c_uint = 2;
-        self.birth.check()?;
+        self.fork_epoch.check()?;
         let _exit = process::delay_exit()?;
         let (mut outer_context, mut outer_mode) = (0, RELAXED);
         // SAFETY: these change only this thread's state. The caller keeps the context alive.

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::driver::Device;
 use super::machine::Work;
-use crate::backend::{Driver, Fence, RawStream, Stopwatch};
+use crate::backend::{Driver, Fence, RawStream, Stopwatch, about_to_poll};
 use crate::error::Result;
 use crate::sync::unmodelled::OnceLock;
 
@@ -41,11 +41,12 @@ impl Stopwatch for Marks {
     }
 
     fn read(&self, wait: bool) -> Result<Option<[Duration; 2]>> {
-        self.device.machine.birth.check()?;
+        self.device.machine.fork_epoch.check()?;
         if wait {
             self.end.wait()?;
         } else {
-            self.end.expedite();
+            let _polling = about_to_poll();
+            self.end.has_passed()?;
         }
         let moments = self.reached.get().zip(self.stopped.get());
         Ok(moments.map(|(&reached, &stopped)| [reached - self.started, stopped - reached]))

@@ -12,7 +12,7 @@ use crate::backend::inspect::Inspector;
 use crate::backend::system::System;
 use crate::backend::{
     AnyStream, Call, CallLog, Capture, Driver, Event, Fence, Page, RawStream, Segment, Source,
-    Stopwatch,
+    Stopwatch, is_polling,
 };
 use crate::error::{Error, Result};
 use crate::residency::Residency;
@@ -37,7 +37,7 @@ impl Device {
     /// Counts a call, and makes it unless the hook says otherwise.
     pub(super) fn call<R>(&self, call: Call, make: impl FnOnce() -> Result<R>) -> Result<R> {
         self.log.note(call, || {
-            self.machine.birth.check()?;
+            self.machine.fork_epoch.check()?;
             let hook = self.machine.hook.read().clone();
             match hook.map_or(Ok(()), |hook| hook(call)) {
                 Ok(()) => make(),
@@ -165,6 +165,10 @@ impl Event for SimEvent {
     }
 
     fn has_passed(&self) -> Result<bool> {
+        let mark = *self.mark.lock();
+        if let (Mark::At(position), true) = (mark, is_polling()) {
+            self.device.machine.expedite(position);
+        }
         self.device.call(Call::QueryEvent, || {
             let mut state = self.device.machine.lock();
             match *self.mark.lock() {
@@ -185,13 +189,6 @@ impl Event for SimEvent {
     fn wait(&self) -> Result<()> {
         let mark = *self.mark.lock();
         self.device.call(Call::WaitOnHost, || self.device.machine.wait_for(mark))
-    }
-
-    fn expedite(&self) {
-        let mark = *self.mark.lock();
-        if let Mark::At(position) = mark {
-            self.device.machine.expedite(position);
-        }
     }
 }
 

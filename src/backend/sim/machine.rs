@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::{SimFault, SimMemory};
 use crate::backend::{Call, Capture, Graph, RawStream};
 use crate::error::{Error, Result, code};
-use crate::process::Birth;
+use crate::process::ForkEpoch;
 use crate::sync::Ordering;
 use crate::sync::unmodelled::{AtomicBool, AtomicU32, Condvar, Mutex, MutexGuard, RwLock};
 
@@ -64,7 +64,7 @@ pub(super) struct Machine {
     pub hook: RwLock<Option<Arc<Hook>>>,
     /// How many captures are under way, for the check on the fast path.
     pub captures: AtomicU32,
-    pub birth: Birth,
+    pub fork_epoch: ForkEpoch,
 }
 
 pub(super) struct State {
@@ -87,7 +87,7 @@ impl Machine {
         let state =
             Mutex::new(State { memory, queues, names, free_handles, recordings, serial: 0, spent });
         let (gate_opened, hook, captures) = Default::default();
-        Self { state, gate_opened, hook, captures, birth: Birth::now() }
+        Self { state, gate_opened, hook, captures, fork_epoch: ForkEpoch::now() }
     }
 
     pub(super) fn lock(&self) -> MutexGuard<'_, State> {

@@ -124,14 +124,14 @@ impl SimStream {
     }
 
     fn submit(&self, work: Option<Work>) -> Result<Mark> {
-        self.machine.birth.check()?;
+        self.machine.fork_epoch.check()?;
         self.machine.lock().submit(self.raw(), work)
     }
 }
 
 impl Drop for SimStream {
     fn drop(&mut self) {
-        if self.owns_handle && !self.machine.birth.is_inherited() {
+        if self.owns_handle && !self.machine.fork_epoch.is_inherited() {
             self.machine.lock().destroy_stream(self.raw());
         }
     }
@@ -179,7 +179,7 @@ pub struct SimHold {
 
 impl Drop for SimHold {
     fn drop(&mut self) {
-        if !self.machine.birth.is_inherited() {
+        if !self.machine.fork_epoch.is_inherited() {
             let _state = self.machine.lock();
             self.open.store(true, Ordering::SeqCst);
             self.machine.gate_opened.notify_all();
