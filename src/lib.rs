@@ -39,7 +39,7 @@
 //! | `heap`, `order` | pages and segments; who may touch what, and when |
 //! | `request` | what is asked of an allocator |
 //! | `backend` | the only code that calls a driver: `Cuda` or `Sim` |
-//! | `range`, `size`, `sync`, `process` | the range allocator, sizes as text, locks, forks and exit |
+//! | `range`, `list`, `size`, `sync`, `process` | the range allocator, a list that only grows, sizes as text, locks, forks and exit |
 //! | `error`, `stats`, `residency` | plain data |
 //!
 //! The host pool and the CPU arena have no backend, which is why their memory is never pinned.
@@ -67,6 +67,7 @@ mod buffer;
 mod error;
 mod heap;
 mod interop;
+mod list;
 mod order;
 mod pool;
 mod process;

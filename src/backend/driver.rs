@@ -1,11 +1,11 @@
-//! What the pool needs of a device: events, captures, copies and fills.
+//! What the pool needs of a device: memory, events, captures, copies and fills.
 
 use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::inspect::Inspector;
-use super::{AnyStream, CallLog, RawStream, Rows, Shape, Source};
+use super::{AnyStream, CallLog, RawStream, Rows, Shape};
 use crate::error::{Error, Result};
 use crate::sync::Ordering;
 use crate::sync::unmodelled::AtomicBool;
@@ -113,7 +113,9 @@ pub(crate) trait Driver: Any + Send + Sync {
     unsafe fn zero_rows(&self, stream: RawStream, to: Rows, shape: Shape) -> Result<()> {
         // SAFETY: the caller vouches for each row.
         let row = |y| unsafe { self.zero(stream, to.at(0, y).address, shape.width) };
-        (0..shape.height).try_for_each(row)
+        // SAFETY: as above.
+        let at_once = unsafe { self.zero_2d(stream, to, shape) };
+        at_once.unwrap_or_else(|| (0..shape.height).try_for_each(row))
     }
 
     /// Queues a copy of rows, and not of what lies between them.
@@ -130,7 +132,19 @@ pub(crate) trait Driver: Any + Send + Sync {
     ) -> Result<()> {
         // SAFETY: the caller vouches for each row.
         let row = |(to, from)| unsafe { self.copy(stream, to, from, shape.width) };
-        shape.pairs(to, from).try_for_each(row)
+        // SAFETY: as above.
+        let at_once = unsafe { self.copy_2d(stream, to, from, shape) };
+        at_once.unwrap_or_else(|| shape.pairs(to, from).try_for_each(row))
+    }
+
+    /// [`zero_rows`](Self::zero_rows) in one call, or `None` if these rows must go one by one.
+    unsafe fn zero_2d(&self, _: RawStream, _to: Rows, _: Shape) -> Option<Result<()>> {
+        None
+    }
+
+    /// [`copy_rows`](Self::copy_rows) in one call, or `None` if these rows must go one by one.
+    unsafe fn copy_2d(&self, _: RawStream, _to: Rows, _: Rows, _: Shape) -> Option<Result<()>> {
+        None
     }
 
     /// Begins a section after the work queued so far, on one of this device's own streams.
@@ -141,4 +155,46 @@ pub(crate) trait Driver: Any + Send + Sync {
 
     /// Whether copies treat this host address as pinned, whoever pinned it.
     fn is_pinned(&self, address: usize) -> bool;
+}
+
+/// A page of physical memory, which has no address until it is mapped.
+#[derive(Debug)]
+pub(crate) struct Page(pub u64);
+
+/// The kinds of memory that come with an address of their own, and go back only whole.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Segment {
+    Plain,
+    WriteCombined,
+    /// Pinned memory by the quick route: huge pages of the system's, registered with the driver.
+    Huge,
+}
+
+/// One kind of memory: a device's, pinned, or pageable. Calls may be slow, and come one at a time.
+pub(crate) trait Source: Send + Sync {
+    /// No request above this can ever succeed.
+    fn capacity(&self) -> usize;
+    /// How much address space to reserve at first.
+    fn address_budget(&self) -> usize;
+    /// Whether pages of this size can be mapped here. The error says why not.
+    fn check_paging(&self, page_size: usize) -> Result<()>;
+
+    fn reserve_addresses(&self, len: usize, align: usize) -> Result<usize>;
+    fn free_addresses(&self, start: usize, len: usize) -> Result<()>;
+    fn create_page(&self, size: usize) -> Result<Page>;
+    fn release_page(&self, page: Page) -> Result<()>;
+    /// Maps a page, which may be mapped elsewhere too. It is of no use until it is opened.
+    fn map(&self, address: usize, size: usize, page: &Page) -> Result<()>;
+    /// Lets this device, and every peer, use a run of mapped pages.
+    fn open(&self, start: usize, len: usize) -> Result<()>;
+    /// Does not wait for queued work.
+    fn unmap(&self, address: usize, size: usize) -> Result<()>;
+
+    fn allocate_segment(&self, len: usize, kind: Segment) -> Result<usize>;
+    fn free_segment(&self, start: usize, len: usize, kind: Segment) -> Result<()>;
+
+    /// Lets another device use every segment, and the pages that are opened from now on.
+    fn add_peer(&self, _peer: &dyn Driver, _paged: bool) -> Result<()> {
+        Ok(())
+    }
 }

@@ -4,14 +4,12 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
-use super::sealed;
-
 /// A stream of any backend, for [`Access::Gpu`](crate::Access::Gpu). It converts from a reference
 /// to the stream's `Arc`.
 #[derive(Clone, Copy)]
 pub struct StreamToken<'s>(pub(crate) &'s dyn AnyStream);
 
-impl<'s, S: sealed::Stream> From<&'s Arc<S>> for StreamToken<'s> {
+impl<'s, S: Stream> From<&'s Arc<S>> for StreamToken<'s> {
     #[inline]
     fn from(stream: &'s Arc<S>) -> Self {
         Self(stream)
@@ -39,10 +37,21 @@ pub(crate) enum StreamKind {
     PerThread,
 }
 
+/// See [`AnyStream`], which is this trait for an `Arc` of unknown type.
+pub(crate) trait Stream: Sized + Send + Sync + 'static {
+    fn key(this: &Arc<Self>) -> StreamKey;
+    fn may_be_capturing(&self) -> bool;
+    fn kind(&self) -> StreamKind;
+    /// Whether the program could make a new `Arc` with this one's key.
+    fn can_be_named_again(&self) -> bool {
+        false
+    }
+}
+
 /// An `Arc` of a backend's stream.
 pub(crate) trait AnyStream: Any + Send + Sync {
     fn key(&self) -> StreamKey;
-    /// The quick check. [`Driver::capture`](super::Driver::capture) has the last word.
+    /// The quick check. [`Driver::capture`](crate::backend::Driver::capture) has the last word.
     fn may_be_capturing(&self) -> bool;
     /// Not quick.
     fn kind(&self) -> StreamKind;
@@ -52,7 +61,7 @@ pub(crate) trait AnyStream: Any + Send + Sync {
     fn is_abandoned(&self, holds: usize) -> bool;
 }
 
-impl<S: sealed::Stream> AnyStream for Arc<S> {
+impl<S: Stream> AnyStream for Arc<S> {
     #[inline]
     fn key(&self) -> StreamKey {
         S::key(self)

@@ -7,10 +7,12 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut, LaunchArgs, PushKernelArg};
+use cudarc::driver::{CudaStream, CudaView, CudaViewMut, LaunchArgs, PushKernelArg};
 
-use super::defer;
-use crate::backend::cuda::{CudaFence, Device, peek, raw_handle};
+use super::convert::defer;
+use super::peek;
+use super::tracker::{OFFERED, Tracker, new_fence};
+use crate::backend::cuda::{Device, raw_handle};
 use crate::backend::{Fence, RawStream};
 use crate::buffer::{DeviceArray, DeviceView, OnStream, Span};
 use crate::error::{Error, Result};
@@ -50,7 +52,7 @@ impl Span<'_> {
         let Some(fence) = self.block.begin(next)? else { return Ok(None) };
         let make = || {
             let address = self.address as usize;
-            let view = tracker_of(&fence)?.slice(address..=address);
+            let view = Tracker::of(&fence)?.slice.slice(address..=address);
             // SAFETY: the anchor keeps the tracker alive, and lends the view only for its own borrow.
             let view = unsafe { std::mem::transmute::<CudaView<u8>, CudaView<'static, u8>>(view) };
             Ok(Anchor { view, fence: fence.clone() })
@@ -64,14 +66,13 @@ impl Span<'_> {
         let home_tracks =
             self.stream::<CudaStream>().context().is_managing_stream_synchronization();
         let at_home = || {
-            let tracking =
-                if home_tracks { Tracking::Offered } else { Tracking::Untracked(home.handle()) };
+            let tracking = if home_tracks { OFFERED } else { Tracking::Untracked(home.handle()) };
             Ok(Use { stream: home.raw, intent, tracking })
         };
         let handle = peek::launch_handle(launch).map(raw_handle);
         // Every context's default streams have the same handles.
         let is_unique =
-            home.raw.handle > RawStream::PER_THREAD || !Device::has_peers(&*home.driver);
+            home.raw.handle > RawStream::PER_THREAD || !Device::of(&*home.driver)?.has_peers();
         if is_unique
             && handle.is_some_and(|handle| RawStream::new(home.raw.context, handle) == home.raw)
         {
@@ -83,7 +84,7 @@ impl Span<'_> {
                 stream => Ok(Use {
                     stream,
                     intent,
-                    tracking: if tracks { Tracking::Offered } else { Tracking::None },
+                    tracking: if tracks { OFFERED } else { Tracking::None },
                 }),
             },
             None if home_tracks => {
@@ -113,12 +114,8 @@ impl Span<'_> {
         let driver = &self.home().stream.driver;
         let raw = driver.identify(&**stream)?;
         self.block.begin(Use { stream: raw, intent, tracking: Tracking::Lazy(stream) })?;
-        Ok(move || driver.event(raw.context, true))
+        Ok(move || new_fence(&**driver, raw.context, true))
     }
-}
-
-fn tracker_of(fence: &Fence) -> Result<&CudaSlice<u8>> {
-    CudaFence::of(fence).map(CudaFence::tracker).ok_or(Error::WrongContext)
 }
 
 // SAFETY: it pushes one device address, and the borrow keeps the memory alive until the launch.
@@ -156,7 +153,7 @@ unsafe impl<'a, 'b: 'a> PushKernelArg<OnStream<'b>> for LaunchArgs<'a> {
             Use {
                 stream: raw,
                 intent,
-                tracking: if eager { Tracking::Offered } else { Tracking::Lazy(stream) },
+                tracking: if eager { OFFERED } else { Tracking::Lazy(stream) },
             }
         });
         span.push(self, next, stream);
@@ -172,9 +169,9 @@ impl<T> DeviceView<'_, T> {
     ///
     /// If the driver fails.
     pub fn cuda_view(&self, stream: &Arc<CudaStream>) -> Result<CudaView<'_, T>> {
-        let new_fence = self.span.begin_loose(stream, Intent::Read)?;
-        let Loose(fence) = self.span.anchor(|_| true, || new_fence().map(Loose))?;
-        let bytes = tracker_of(fence)?.slice(self.address() as usize..);
+        let make = self.span.begin_loose(stream, Intent::Read)?;
+        let Loose(fence) = self.span.anchor(|_| true, || make().map(Loose))?;
+        let bytes = Tracker::of(fence)?.slice.slice(self.address() as usize..);
         // SAFETY: the memory at this address holds `len` values of `T`.
         unsafe { bytes.transmute(self.len()) }
             .ok_or(Error::LengthOverflow { len: self.len(), element_size: size_of::<T>() })
@@ -191,9 +188,7 @@ impl<T> DeviceArray<'_, T> {
         let (address, len) = (self.address() as usize, self.len());
         let intent = self.view.span.write_intent();
         let mut fence = self.view.span.begin_loose(stream, intent)?()?;
-        let unique = Arc::get_mut(&mut fence)
-            .and_then(|fence| (fence as &mut dyn Any).downcast_mut::<CudaFence>());
-        let mut bytes = unique.ok_or(Error::WrongContext)?.tracker_mut().slice_mut(address..);
+        let mut bytes = Tracker::of_mut(&mut fence)?.slice.slice_mut(address..);
         // SAFETY: the memory at this address holds `len` values of `T`. The view refers only to the
         // tracker, which is on the heap, and which the anchor keeps for as long as `self` is borrowed.
         let view = unsafe {

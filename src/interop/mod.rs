@@ -3,18 +3,13 @@
 //! cudarc's traits cannot return errors. So a failure here is left in the stream's context, where
 //! cudarc's next call finds it, and the block is never reused.
 
+mod backend;
+mod convert;
 mod global;
 mod launch;
+mod peek;
 mod pitched;
 mod slices;
+mod tracker;
 
-use cudarc::driver::CudaStream;
 pub use global::{PooledStream, global};
-
-use crate::error::Error;
-use crate::store::RawBlock;
-
-fn defer(error: Error, block: &RawBlock, stream: &CudaStream) {
-    block.lose_track();
-    stream.context().record_err::<()>(Err(error.into()));
-}

@@ -7,11 +7,11 @@ use cudarc::driver::{
     CudaContext, CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, HostSlice, SyncOnDrop,
 };
 
-use super::defer;
-use crate::backend::cuda::CudaFence;
+use super::convert::defer;
+use super::tracker::{OFFERED, Tracker};
 use crate::buffer::{DeviceArray, DeviceView, HostBuffer, PinnedArray, PinnedRead, PinnedWrite};
 use crate::error::{Error, Result};
-use crate::order::{Intent, Tracking, Use};
+use crate::order::{Intent, Use};
 use crate::store::RawBlock;
 
 const NO_GUARD: SyncOnDrop = SyncOnDrop::Sync(None);
@@ -24,10 +24,10 @@ fn try_guard<'a>(
 ) -> Result<SyncOnDrop<'a>> {
     let Some(driver) = &block.shared().driver else { return Ok(NO_GUARD) };
     let raw = driver.identify(stream)?;
-    let fence = block.begin(Use { stream: raw, intent, tracking: Tracking::Offered })?;
-    let Some(fence) = fence.as_ref().and_then(CudaFence::of) else { return Ok(NO_GUARD) };
+    let fence = block.begin(Use { stream: raw, intent, tracking: OFFERED })?;
+    let Some(fence) = fence else { return Ok(NO_GUARD) };
     // SAFETY: the block keeps the fence until it is next borrowed exclusively, or dropped.
-    Ok(unsafe { &*std::ptr::from_ref(fence) }.guard(stream))
+    Ok(unsafe { &*std::ptr::from_ref(Tracker::of(&fence)?) }.guard(stream))
 }
 
 fn guard<'a>(block: &'a RawBlock, stream: &CudaStream, intent: Intent) -> SyncOnDrop<'a> {

@@ -11,6 +11,8 @@ use crate::error::Result;
 
 type Handle = Arc<SimStream>;
 
+const OFFERED: Tracking = Tracking::Offered(<dyn Driver>::event);
+
 /// The uses of a block that has no home.
 struct Block {
     sim: Sim,
@@ -65,7 +67,7 @@ impl Block {
 fn offered_uses_of_one_kind_share_an_event_that_the_pool_records_once() {
     for intent in [Intent::Read, Intent::Write, Intent::Exclusive] {
         let (block, [a, _]) = Block::new();
-        (0..5).for_each(|_| drop(block.begin(&a, intent, Tracking::Offered).unwrap()));
+        (0..5).for_each(|_| drop(block.begin(&a, intent, OFFERED).unwrap()));
         let counts = [Call::CreateEvent, Call::RecordEvent].map(|c| block.sim.calls().count(c));
         assert_eq!(counts, [1, 1]);
     }
@@ -76,11 +78,11 @@ fn an_offered_write_that_is_never_queued_stands_for_the_uses_that_it_replaced() 
     for wrote_before in [false, true] {
         let (block, [a, b]) = Block::new();
         if wrote_before {
-            block.launch(&a, Intent::Exclusive, Tracking::Offered);
+            block.launch(&a, Intent::Exclusive, OFFERED);
         }
         let _hold = b.hold().unwrap();
-        block.launch(&b, Intent::Read, Tracking::Offered);
-        block.begin(&a, Intent::Exclusive, Tracking::Offered).unwrap();
+        block.launch(&b, Intent::Read, OFFERED);
+        block.begin(&a, Intent::Exclusive, OFFERED).unwrap();
         assert_eq!(block.free(), 1);
     }
 }
@@ -88,10 +90,10 @@ fn an_offered_write_that_is_never_queued_stands_for_the_uses_that_it_replaced() 
 #[test]
 fn a_shared_write_records_no_more_for_having_company() {
     let (block, [a, b]) = Block::new();
-    block.launch(&a, Intent::Write, Tracking::Offered);
-    block.launch(&b, Intent::Read, Tracking::Offered);
+    block.launch(&a, Intent::Write, OFFERED);
+    block.launch(&b, Intent::Read, OFFERED);
     let before = block.sim.calls().count(Call::RecordEvent);
-    block.begin(&a, Intent::Write, Tracking::Offered).unwrap();
+    block.begin(&a, Intent::Write, OFFERED).unwrap();
     assert_eq!(block.sim.calls().count(Call::RecordEvent), before);
 }
 
@@ -99,9 +101,8 @@ fn a_shared_write_records_no_more_for_having_company() {
 fn a_launch_waits_for_a_write_unless_cudarc_would_leave_that_to_the_program() {
     // Rows are the write's tracking, and columns the launch's: offered, lazy, untracked, none.
     let table = [[true, true, true, true], [true, true, true, false], [false, true, false, false]];
-    let kinds = |stream| {
-        [Tracking::Offered, Tracking::Lazy(stream), Tracking::Untracked(stream), Tracking::None]
-    };
+    let kinds =
+        |stream| [OFFERED, Tracking::Lazy(stream), Tracking::Untracked(stream), Tracking::None];
     let (mut block, [a, b]) = Block::new();
     for (earlier, row) in kinds(&a).into_iter().zip(table) {
         let waits = kinds(&b).map(|later| {
@@ -145,7 +146,7 @@ fn a_block_that_outlives_many_threads_keeps_256_of_their_uses() {
     let own = block.raw(&block.sim.per_thread_stream());
     for thread in 1..=600 {
         let stream = RawStream { thread, ..own };
-        let next = Use { stream, intent: Intent::Read, tracking: Tracking::Offered };
+        let next = Use { stream, intent: Intent::Read, tracking: OFFERED };
         block.uses.begin(&block.driver, None, next).unwrap();
     }
     assert_eq!(Uses::waits_at_free(Some(&block.uses), None).len(), 256);

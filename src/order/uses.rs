@@ -46,8 +46,9 @@ impl Intent {
 pub(crate) enum Tracking<'a> {
     /// The caller records a fence after the work, and [hands it in](Uses::finish).
     Promised,
-    /// cudarc gets a fence, and records it after the work, if the work is ever queued.
-    Offered,
+    /// cudarc gets a fence, and records it after the work, if the work is ever queued. The function
+    /// makes a fence of the kind that cudarc can record, from the arguments of [`Driver::event`].
+    Offered(fn(&dyn Driver, usize, bool) -> Result<Fence>),
     /// The pool holds the stream, and fences it when it needs to.
     Lazy(&'a dyn AnyStream),
     /// The same, for a launch at home that cudarc does not track. Only the pool's own calls wait for
@@ -276,7 +277,7 @@ impl State {
             let is_untracked = matches!(slot.mark, Mark::Lazy { untracked: true, .. });
             let is_the_programs = match next.tracking {
                 Tracking::Promised | Tracking::Lazy(_) => false,
-                Tracking::Offered | Tracking::Untracked(_) => is_untracked,
+                Tracking::Offered(_) | Tracking::Untracked(_) => is_untracked,
                 Tracking::None => matches!(slot.mark, Mark::Lazy { .. }),
             };
             let must_wait = slot.intent.conflicts_with(next.intent) || slot.serves(next, capture);
@@ -313,12 +314,12 @@ impl State {
                 let untracked = matches!(next.tracking, Tracking::Untracked(_));
                 Mark::Lazy { stream, fence: None, untracked }
             }
-            Tracking::Offered => {
+            Tracking::Offered(new_fence) => {
                 let (fence, is_current) = match slot {
                     Some(Slot { mark: Mark::Eager(fence), capture: earlier, .. }) => {
                         (fence.clone(), *earlier == capture)
                     }
-                    _ => (driver.event(next.stream.context, capture.is_some())?, false),
+                    _ => (new_fence(&**driver, next.stream.context, capture.is_some())?, false),
                 };
                 // Until cudarc records it, the fence must stand for the uses that this one replaces.
                 if !is_current || next.intent == Intent::Exclusive && self.slots.len() > 1 {
@@ -366,7 +367,7 @@ impl Slot {
     fn serves(&self, next: &Use, capture: Option<u64>) -> bool {
         let fold = |raw: RawStream| RawStream { thread: raw.thread % 256, ..raw };
         let same_stream = match (&self.mark, &next.tracking) {
-            (Mark::Eager(_), Tracking::Offered) | (Mark::Final(_), Tracking::Promised) => {
+            (Mark::Eager(_), Tracking::Offered(_)) | (Mark::Final(_), Tracking::Promised) => {
                 fold(self.stream) == fold(next.stream)
             }
             (Mark::Lazy { untracked: false, .. }, Tracking::Lazy(_))

@@ -5,6 +5,8 @@
 #![allow(non_snake_case, clippy::too_many_arguments)]
 
 use std::ffi::{c_int, c_uint, c_void};
+use std::mem::transmute;
+use std::ptr::NonNull;
 
 use libloading::Library;
 
@@ -74,11 +76,19 @@ macro_rules! entry_points {
         }
 
         impl Api {
-            fn look_up(library: &'static Library) -> Self {
+            /// # Safety
+            ///
+            /// As for [`start`](Self::start).
+            unsafe fn look_up(resolve: impl Fn(&str) -> Option<NonNull<c_void>>) -> Self {
                 Self {
                     fork_epoch: ForkEpoch::now(),
-                    // SAFETY: the signature is the one in `cuda.h`, and the library is never unloaded.
-                    $($name: unsafe { library.get(stringify!($name)) }.ok().map(|symbol| *symbol),)*
+                    // SAFETY: the address is that of the function whose signature `cuda.h` gives.
+                    $($name: unsafe {
+                        transmute::<
+                            Option<NonNull<c_void>>,
+                            Option<unsafe extern "system" fn($($kind),*) -> c_uint>,
+                        >(resolve(stringify!($name)))
+                    },)*
                 }
             }
 
@@ -98,6 +108,7 @@ macro_rules! entry_points {
 
 entry_points! {
     cuInit(flags: c_uint);
+    cuDeviceGet(device: &mut c_int, ordinal: c_int);
     cuDeviceGetCount(count: &mut c_int);
     cuDeviceGetAttribute(value: &mut c_int, attribute: c_uint, device: c_int);
     cuDeviceTotalMem_v2(bytes: &mut usize, device: c_int);
@@ -105,7 +116,10 @@ entry_points! {
     cuDeviceGetMemPool(pool: &mut Handle, device: c_int);
     cuMemPoolSetAttribute(pool: Handle, attribute: c_uint, value: &mut u64);
     cuCtxGetCurrent(context: &mut Handle);
-    cuCtxSetCurrent(context: Handle);
+    cuCtxPushCurrent_v2(context: Handle);
+    cuCtxPopCurrent_v2(context: &mut Handle);
+    cuDevicePrimaryCtxRetain(context: &mut Handle, device: c_int);
+    cuDevicePrimaryCtxRelease_v2(device: c_int);
     cuCtxEnablePeerAccess(peer: Handle, flags: c_uint);
     cuThreadExchangeStreamCaptureMode(mode: &mut c_uint);
     cuPointerGetAttributes(count: c_uint, which: &c_uint, values: &*mut c_uint, address: Handle);
@@ -170,7 +184,7 @@ static API: OnceLock<Result<Api>> = OnceLock::new();
 impl Api {
     /// Loads and starts the driver, once.
     pub(crate) fn load() -> Result<&'static Self> {
-        let api = API.get_or_init(Self::start).as_ref().map_err(Clone::clone)?;
+        let api = API.get_or_init(Self::start_library).as_ref().map_err(Clone::clone)?;
         api.check_usable().map(|()| api)
     }
 
@@ -180,7 +194,7 @@ impl Api {
         API.get()?.as_ref().ok().filter(|_| process::check_running().is_ok())
     }
 
-    fn start() -> Result<Self> {
+    fn start_library() -> Result<Self> {
         // The bare name comes last, since it is often the toolkit's stub.
         let names: &[&str] =
             if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so.1", "libcuda.so"] };
@@ -188,7 +202,19 @@ impl Api {
         let library = names.iter().find_map(|&name| unsafe { Library::new(name) }.ok());
         let library = library
             .ok_or_else(|| Error::NoDriver(format!("{} cannot be loaded", names[0]).into()))?;
-        let api = Self::look_up(Box::leak(Box::new(library)));
+        let library = &*Box::leak(Box::new(library));
+        // SAFETY: the library is the driver, and is never unloaded.
+        unsafe { Self::start(|name| NonNull::new(*library.get::<*mut c_void>(name).ok()?)) }
+    }
+
+    /// Takes every entry point from `resolve`, and starts the driver behind them.
+    ///
+    /// # Safety
+    ///
+    /// `resolve` gives the lasting address of the driver's function of that name, or `None`.
+    unsafe fn start(resolve: impl Fn(&str) -> Option<NonNull<c_void>>) -> Result<Self> {
+        // SAFETY: the caller's promise is the same.
+        let api = unsafe { Self::look_up(resolve) };
         // SAFETY: this call has no preconditions.
         match unsafe { api.cuInit(0) } {
             Ok(()) | Err(Error::Driver { code: code::NO_DEVICE, .. }) => process::watch_exit(),
@@ -217,22 +243,39 @@ impl Api {
         unsafe { self.cuDeviceGetAttribute(&mut value, attribute, device) }.ok().map(|()| value)
     }
 
-    /// Makes `context` current, and lets this thread call the driver during another's capture, until
-    /// the guard drops. That also undoes any binding that cudarc does meanwhile.
-    pub(crate) fn enter(&'static self, context: Handle) -> Result<Entered> {
+    fn current_context(&self) -> Result<Handle> {
+        let mut context = 0;
+        // SAFETY: it only writes the handle.
+        unsafe { self.cuCtxGetCurrent(&mut context) }.map(|()| context)
+    }
+
+    /// Lets this thread call the driver during another's capture, until the guard drops.
+    pub(crate) fn relax(&'static self) -> Result<Entered> {
         const RELAXED: c_uint = 2;
         self.fork_epoch.check()?;
-        let _exit = process::delay_exit()?;
-        let (mut outer_context, mut outer_mode) = (0, RELAXED);
-        // SAFETY: these change only this thread's state. The caller keeps the context alive.
-        unsafe {
-            self.cuCtxGetCurrent(&mut outer_context)?;
-            self.cuThreadExchangeStreamCaptureMode(&mut outer_mode)?;
-            let entered = Entered { api: self, outer_context, outer_mode, _exit };
-            if outer_context != context {
-                self.cuCtxSetCurrent(context)?;
-            }
-            Ok(entered)
+        let (_exit, mut outer_mode) = (process::delay_exit()?, RELAXED);
+        // SAFETY: it changes only this thread's state.
+        unsafe { self.cuThreadExchangeStreamCaptureMode(&mut outer_mode) }?;
+        Ok(Entered { api: self, pushed: None, outer_mode, _exit })
+    }
+
+    /// Like [`relax`](Self::relax), and `context` is current until then. It goes on top of the
+    /// thread's stack: to set it would replace the caller's context, and to set none would pop that.
+    pub(crate) fn enter(&'static self, context: Handle) -> Result<Entered> {
+        let mut entered = self.relax()?;
+        if self.current_context()? != context {
+            // SAFETY: the caller keeps the context alive.
+            unsafe { self.cuCtxPushCurrent_v2(context) }?;
+            entered.pushed = Some(context);
+        }
+        Ok(entered)
+    }
+
+    /// Drops what may call the driver in `context`, or leaks it if the driver must be left alone.
+    pub(crate) fn drop_in<T>(&'static self, context: Handle, value: T) {
+        match self.enter(context) {
+            Ok(_entered) => drop(value),
+            Err(_) => std::mem::forget(value),
         }
     }
 }
@@ -240,30 +283,20 @@ impl Api {
 #[must_use]
 pub(crate) struct Entered {
     api: &'static Api,
-    outer_context: Handle,
+    pushed: Option<Handle>,
     outer_mode: c_uint,
     /// The driver's teardown must not meet a call that is under way.
     _exit: process::ExitDelay,
 }
 
-impl Entered {
-    /// A destroyed context must not be made current again.
-    pub(crate) fn note_destroyed(&mut self, context: Handle) {
-        if self.outer_context == context {
-            self.outer_context = 0;
-        }
-    }
-}
-
 impl Drop for Entered {
     fn drop(&mut self) {
-        let mut current = 0;
-        // SAFETY: these put back this thread's own earlier state.
-        unsafe {
-            _ = self.api.cuThreadExchangeStreamCaptureMode(&mut self.outer_mode);
-            if self.api.cuCtxGetCurrent(&mut current).is_err() || current != self.outer_context {
-                _ = self.api.cuCtxSetCurrent(self.outer_context);
-            }
+        // SAFETY: it puts back this thread's own earlier mode.
+        _ = unsafe { self.api.cuThreadExchangeStreamCaptureMode(&mut self.outer_mode) };
+        // The driver has popped a context that was destroyed meanwhile.
+        if self.pushed.is_some_and(|pushed| self.api.current_context() == Ok(pushed)) {
+            // SAFETY: the top of the stack is what `enter` pushed.
+            _ = unsafe { self.api.cuCtxPopCurrent_v2(&mut 0) };
         }
     }
 }

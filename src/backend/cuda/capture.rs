@@ -4,9 +4,8 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use super::Device;
-use super::api::Handle;
-use crate::backend::{Call, Capture, Graph, RawStream};
+use super::api::{Api, Handle};
+use crate::backend::{Call, CallLog, Capture, Graph, RawStream};
 use crate::error::{Error, Result, code};
 use crate::sync::unmodelled::Mutex;
 
@@ -18,8 +17,12 @@ const ACTIVE: u32 = 1;
 pub(super) struct Graphs(Mutex<Vec<Arc<Graph>>>);
 
 impl Graphs {
-    pub(super) fn capture(&self, device: &Device, stream: RawStream) -> Result<Capture> {
-        let api = device.api;
+    pub(super) fn capture(
+        &self,
+        api: &'static Api,
+        log: &CallLog,
+        stream: RawStream,
+    ) -> Result<Capture> {
         api.check_usable()?;
         // A default stream is that of the current context.
         let is_default = stream.handle <= RawStream::PER_THREAD;
@@ -41,7 +44,7 @@ impl Graphs {
         };
         match (asked, status) {
             (Ok(()), NOT_CAPTURING) => Ok(Capture::Off),
-            (Ok(()), ACTIVE) => self.watch(device, stream, id, handle).map(Capture::On),
+            (Ok(()), ACTIVE) => self.watch(api, log, stream, id, handle).map(Capture::On),
             (Ok(()) | Err(Error::Driver { code: code::CAPTURE_IMPLICIT, .. }), _) => {
                 Ok(Capture::Blocked)
             }
@@ -53,7 +56,8 @@ impl Graphs {
     /// their last launch has finished.
     fn watch(
         &self,
-        device: &Device,
+        api: &'static Api,
+        log: &CallLog,
         stream: RawStream,
         id: u64,
         handle: Handle,
@@ -68,9 +72,8 @@ impl Graphs {
         if let Some(graph) = graphs.iter().rfind(|graph| graph.id == id) {
             return Ok(graph.clone());
         }
-        let (api, graph) = (device.api, Graph::new(id));
-        let _entered = api.enter(stream.context)?;
-        device.log.note(Call::WatchGraph, || {
+        let (graph, _entered) = (Graph::new(id), api.enter(stream.context)?);
+        log.note(Call::WatchGraph, || {
             let (mut object, data) = (0, Arc::into_raw(graph.clone()).cast());
             // SAFETY: the callback makes no CUDA call. The graph lasts as long as its capture does.
             unsafe {

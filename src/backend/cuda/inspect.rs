@@ -4,10 +4,10 @@ use std::ffi::c_void;
 use std::ptr::{from_ref, null};
 use std::sync::Arc;
 
-use super::Device;
 use super::api::Handle;
+use super::context::Context;
 use crate::backend::inspect::{Finding, Inspector, Job, Step};
-use crate::backend::{Call, RawStream};
+use crate::backend::{Call, CallLog, RawStream};
 use crate::error::Result;
 use crate::sync::Ordering::{Acquire, Relaxed};
 use crate::sync::unmodelled::{AtomicU64, Mutex};
@@ -32,8 +32,12 @@ pub(super) struct Kit {
     mailbox: Handle,
 }
 
+pub(super) type SpareKits = Arc<Mutex<Vec<Kit>>>;
+
 pub(super) struct CudaInspector {
-    device: Arc<Device>,
+    context: Arc<Context>,
+    log: Arc<CallLog>,
+    spares: SpareKits,
     kit: Kit,
     queued: AtomicU64,
     /// The number of the next finding to read.
@@ -42,11 +46,15 @@ pub(super) struct CudaInspector {
 
 impl CudaInspector {
     /// Loading the kernel can wait for the GPU, so it is done here and not at the first launch.
-    pub(super) fn new(device: Arc<Device>) -> Result<Self> {
+    pub(super) fn new(
+        context: &Arc<Context>,
+        log: &Arc<CallLog>,
+        spares: &SpareKits,
+    ) -> Result<Self> {
         const NON_BLOCKING: u32 = 1;
         const MAPPED: u32 = 2;
-        let (api, _entered) = (device.api, device.enter()?);
-        let spare = device.spare_kits.lock().pop();
+        let (api, _entered) = (context.api, context.enter()?);
+        let spare = spares.lock().pop();
         let is_new = spare.is_none();
         let mut kit = spare.unwrap_or(Kit { kernel: 0, stream: 0, mailbox: 0 });
         let mut module = 0;
@@ -60,25 +68,26 @@ impl CudaInspector {
             }
             std::ptr::with_exposed_provenance_mut::<Mailbox>(kit.mailbox).write_bytes(0, 1);
         }
-        Ok(Self { device, kit, queued: AtomicU64::new(0), next: Mutex::new(0) })
+        let (context, log, spares) = (context.clone(), log.clone(), spares.clone());
+        Ok(Self { context, log, spares, kit, queued: AtomicU64::new(0), next: Mutex::new(0) })
     }
 
     fn mailbox(&self) -> &Mailbox {
-        // SAFETY: it is zeroed, and lasts as long as the context, which `device` holds.
+        // SAFETY: it is zeroed, and lasts as long as the context, which `self` holds.
         unsafe { &*std::ptr::with_exposed_provenance(self.kit.mailbox) }
     }
 }
 
 impl Inspector for CudaInspector {
     unsafe fn run(&self, stream: Option<RawStream>, job: Job, step: Step) -> Result<()> {
-        let (api, _entered) = (self.device.api, self.device.enter()?);
+        let (api, _entered) = (self.context.api, self.context.enter()?);
         let Kit { kernel, mailbox, .. } = self.kit;
         let handle = stream.map_or(self.kit.stream, |stream| stream.handle);
         let blocks = if step == Step::Retire { (job.len >> 16).clamp(1, 512) as u32 } else { 1 };
         let arguments: [*const c_void; 3] =
             [from_ref(&mailbox).cast(), from_ref(&job).cast(), from_ref(&step).cast()];
         let arguments = arguments.as_ptr();
-        self.device.log.note(Call::Inspect, || {
+        self.log.note(Call::Inspect, || {
             // SAFETY: the arguments are the kernel's, and the caller vouches for the job's memory.
             unsafe {
                 api.cuLaunchKernel(
@@ -125,8 +134,8 @@ impl Inspector for CudaInspector {
 impl Drop for CudaInspector {
     fn drop(&mut self) {
         // At exit the mailbox may be gone.
-        if self.device.api.check_usable().is_ok() && self.backlog() == 0 {
-            self.device.spare_kits.lock().push(Kit { ..self.kit });
+        if self.context.api.check_usable().is_ok() && self.backlog() == 0 {
+            self.spares.lock().push(Kit { ..self.kit });
         }
     }
 }

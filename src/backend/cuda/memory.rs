@@ -1,10 +1,9 @@
 //! A device's memory and pinned memory, from the driver.
 
-use std::any::Any;
 use std::sync::Arc;
 
-use super::Device;
 use super::api::{Api, Grant, Location, PageProperties};
+use super::device::Device;
 use crate::backend::huge::HugePages;
 use crate::backend::{Call, Driver, Page, Segment, Source, system};
 use crate::error::{Error, Result, code};
@@ -26,7 +25,7 @@ pub(super) struct Memory {
 
 impl Memory {
     pub(super) fn on_device(device: Arc<Device>) -> Self {
-        let id = device.events.context().cu_device();
+        let id = device.context.device;
         let here = Location { kind: Location::DEVICE, id };
         let rdma = device.api.attribute(RDMA_WITH_VIRTUAL_MEMORY, id) == Some(1);
         Self::new(device, here, rdma, vec![here])
@@ -34,7 +33,7 @@ impl Memory {
 
     /// On the NUMA node nearest the device, and open to every device. A grant needs no context.
     pub(super) fn on_host(device: Arc<Device>) -> Self {
-        let node = device.api.attribute(HOST_NUMA_ID, device.events.context().cu_device());
+        let node = device.api.attribute(HOST_NUMA_ID, device.context.device);
         let here = Location { kind: Location::HOST_NUMA, id: node.unwrap_or(0).max(0) };
         let devices = (0..device.api.device_count())
             .map(|id| Location { kind: Location::DEVICE, id: id as i32 });
@@ -61,7 +60,7 @@ impl Memory {
 
     fn register_huge_pages(&self, len: usize) -> Result<usize> {
         const PORTABLE_AND_MAPPED: u32 = 1 | 2;
-        let (api, id) = (self.device.api, self.device.events.context().cu_device());
+        let (api, id) = (self.device.api, self.device.context.device);
         api.check_usable()?;
         if api.attribute(REGISTERED_AT_HOST_ADDRESS, id) != Some(1) {
             return Err(Error::Unsupported("the device cannot use registered memory in place"));
@@ -78,7 +77,7 @@ impl Memory {
     }
 
     fn call(&self, call: Call, make: impl FnOnce(&Api) -> Result<()>) -> Result<()> {
-        let _entered = self.device.enter()?;
+        let _entered = self.device.context.enter()?;
         self.device.log.note(call, || make(self.device.api))
     }
 }
@@ -96,8 +95,8 @@ impl Source for Memory {
     }
 
     fn check_paging(&self, page_size: usize) -> Result<()> {
-        let (api, id) = (self.device.api, self.device.events.context().cu_device());
-        let _entered = self.device.enter()?;
+        let (api, id) = (self.device.api, self.device.context.device);
+        let _entered = self.device.context.enter()?;
         if api.attribute(VIRTUAL_MEMORY_SUPPORTED, id) != Some(1) {
             return Err(Error::Unsupported("the device has no virtual memory management"));
         }
@@ -189,17 +188,14 @@ impl Source for Memory {
     }
 
     fn add_peer(&self, peer: &dyn Driver, paged: bool) -> Result<()> {
-        let peer: &Device = (peer as &dyn Any).downcast_ref().ok_or(Error::WrongContext)?;
-        let (api, id) = (self.device.api, peer.events.context().cu_device());
-        let _entered = peer.enter()?;
-        if peer.context() != self.device.context() {
-            self.device.meet(peer.events.context())?;
-        }
+        let peer = &Device::of(peer)?.context;
+        let (api, id, _entered) = (self.device.api, peer.device, peer.enter()?);
+        self.device.meet(peer.handle, || peer.clone())?;
         if id == self.properties.location.id {
             return Ok(());
         }
         if !paged {
-            return match unsafe { api.cuCtxEnablePeerAccess(self.device.context(), 0) } {
+            return match unsafe { api.cuCtxEnablePeerAccess(self.device.context.handle, 0) } {
                 Err(Error::Driver { code: code::PEER_ACCESS_ALREADY_ENABLED, .. }) => Ok(()),
                 outcome => outcome,
             };

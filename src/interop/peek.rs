@@ -12,12 +12,12 @@ pub(super) fn owns_its_handle(stream: &CudaStream) -> bool {
 }
 
 /// The handle of the stream that a launch is for.
-pub(crate) fn launch_handle(launch: &LaunchArgs) -> Option<usize> {
+pub(super) fn launch_handle(launch: &LaunchArgs) -> Option<usize> {
     hex(Head::of(launch, Some("ctx")).field("cu_stream")?)
 }
 
 /// The context of a launch's stream, and whether cudarc records the events of its arguments.
-pub(crate) fn launch_context(launch: &LaunchArgs) -> Option<(usize, bool)> {
+pub(super) fn launch_context(launch: &LaunchArgs) -> Option<(usize, bool)> {
     read_context(&Head::of(launch, Some("error_state")))
 }
 

@@ -1,11 +1,18 @@
 //! Errors to and from cudarc's.
 
-use cudarc::driver::{DriverError, sys};
+use cudarc::driver::{CudaStream, DriverError, sys};
 
 use crate::error::Error;
+use crate::store::RawBlock;
+
+/// Leaves a failure for cudarc's next call, and keeps the block from reuse.
+pub(super) fn defer(error: Error, block: &RawBlock, stream: &CudaStream) {
+    block.lose_track();
+    stream.context().record_err::<()>(Err(error.into()));
+}
 
 /// Names the call behind one of cudarc's errors.
-pub(crate) fn failed(call: &'static str) -> impl Fn(DriverError) -> Error {
+pub(super) fn failed(call: &'static str) -> impl Fn(DriverError) -> Error {
     move |error| Error::Driver { call, code: error.0 as u32 }
 }
 

@@ -1,0 +1,70 @@
+//! A context of the driver's, and what keeps it alive.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+
+use super::api::{Api, Entered, Handle};
+use crate::error::{Error, Result};
+
+pub(crate) struct Context {
+    pub(super) api: &'static Api,
+    pub handle: Handle,
+    pub device: c_int,
+    pub ordinal: usize,
+    /// `None` only while dropping.
+    owner: Option<Box<dyn Send + Sync>>,
+}
+
+/// One reference to a device's primary context.
+struct Retained(&'static Api, c_int);
+
+impl Context {
+    /// The context lasts as long as `owner` does, which is dropped with the context current.
+    pub(crate) fn new(
+        api: &'static Api,
+        handle: Handle,
+        device: c_int,
+        ordinal: usize,
+        owner: impl Send + Sync + 'static,
+    ) -> Arc<Self> {
+        Arc::new(Self { api, handle, device, ordinal, owner: Some(Box::new(owner)) })
+    }
+
+    /// A device's primary context, which is made if nobody has it.
+    pub(crate) fn primary(ordinal: usize) -> Result<Arc<Self>> {
+        let api = Api::load()?;
+        let count = api.device_count();
+        if ordinal >= count {
+            return Err(Error::NoDevice { ordinal, count });
+        }
+        let (_relaxed, mut device, mut handle) = (api.relax()?, 0, 0);
+        // SAFETY: these only write the handles.
+        unsafe {
+            api.cuDeviceGet(&mut device, ordinal as c_int)?;
+            api.cuDevicePrimaryCtxRetain(&mut handle, device)?;
+        }
+        Ok(Self::new(api, handle, device, ordinal, Retained(api, device)))
+    }
+
+    pub(crate) fn enter(&self) -> Result<Entered> {
+        self.api.enter(self.handle)
+    }
+
+    /// See [`Api::drop_in`].
+    pub(crate) fn drop_inside<T>(&self, value: T) {
+        self.api.drop_in(self.handle, value);
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        self.api.drop_in(self.handle, self.owner.take());
+    }
+}
+
+impl Drop for Retained {
+    fn drop(&mut self) {
+        // SAFETY: this gives back the reference that `primary` took.
+        _ = unsafe { self.0.cuDevicePrimaryCtxRelease_v2(self.1) };
+    }
+}
