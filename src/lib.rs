@@ -30,7 +30,8 @@
 //!
 //! | modules | job |
 //! | --- | --- |
-//! | `interop` | the global pools, and cudarc's traits |
+//! | `interop` | cudarc's contexts, streams and traits |
+//! | `raw` | the global pools, and their blocks by address, for the C library |
 //! | `pool`, `arena`, `buffer` | the public types: routing, scratch, typed buffers and their copies |
 //! | `report` | who holds what, as data and as text |
 //! | `allocator` | the one trait, and its block |
@@ -72,6 +73,7 @@ mod order;
 mod pool;
 mod process;
 mod range;
+mod raw;
 mod report;
 mod request;
 mod residency;
@@ -102,6 +104,12 @@ pub use request::{Access, Request};
 pub use residency::Residency;
 pub use size::parse_size;
 pub use stats::{Allocation, Damage, Owner, Share, Stats, Usage};
+
+/// What the C library is built on. It is not public API, and any version may change it.
+#[doc(hidden)]
+pub mod __raw {
+    pub use crate::raw::{Blocks, Device, Error};
+}
 
 /// Runs the manual's examples as tests.
 #[cfg(doctest)]

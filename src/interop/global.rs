@@ -11,50 +11,17 @@ use crate::backend::sealed::Stream;
 use crate::buffer::{DeviceBuffer, PinnedBuffer, WORTH_STAGING};
 use crate::error::{Error, Result};
 use crate::pool::{Builder, Pool};
-use crate::sync::unmodelled::OnceLock;
-
-/// A list that only grows, so that a look-up takes no lock.
-type Link = OnceLock<Box<Global>>;
-
-/// It is never dropped, and holds its context, so the context's address stays its own.
-struct Global {
-    context: usize,
-    pool: Pool,
-    next: Link,
-}
-
-static GLOBALS: Link = Link::new();
-
-/// The context's pool, or else the link at the list's end.
-#[inline]
-fn find(context: &CudaContext) -> Result<&'static Pool, &'static Link> {
-    let mut link = &GLOBALS;
-    while let Some(global) = link.get() {
-        if global.context == context.cu_ctx() as usize {
-            return Ok(&global.pool);
-        }
-        link = &global.next;
-    }
-    Err(link)
-}
-
-/// The context's pool, and whether it is the one that `builder` describes.
-#[cold]
-fn install(builder: Builder, context: &Arc<CudaContext>) -> Result<(&'static Pool, bool)> {
-    let pool = builder.for_global().build(Cuda::new(context)?)?;
-    let mut new =
-        Some(Box::new(Global { context: context.cu_ctx() as usize, pool, next: Link::new() }));
-    loop {
-        match find(context) {
-            Ok(pool) => return Ok((pool, new.is_none())),
-            Err(end) => new = new.and_then(|global| end.set(global).err()),
-        }
-    }
-}
+use crate::raw::global::{find, install};
 
 #[inline(always)]
 fn pool_of(context: &Arc<CudaContext>) -> Result<&'static Pool> {
-    find(context).or_else(|_| Ok(install(Pool::builder(), context)?.0))
+    let pool = match find(context.cu_ctx() as usize) {
+        Some(pool) => pool,
+        None => install(Pool::builder(), Cuda::new(context)?)?.0,
+    };
+    // The raw layer may have made it, without cudarc.
+    pool.backend().attach(context);
+    Ok(pool)
 }
 
 /// The global pool of a context, made on first use.
@@ -80,7 +47,8 @@ impl Builder {
     /// [`Error::Config`], if the pool has been made already or a variable's value cannot be used.
     pub fn build_global(self, context: &Arc<CudaContext>) -> Result<Pool> {
         // A pool that is built in vain would still empty its trace's file, and call its hook.
-        match find(context).is_err().then(|| install(self, context)).transpose()? {
+        let is_first = find(context.cu_ctx() as usize).is_none();
+        match is_first.then(|| install(self, Cuda::new(context)?)).transpose()? {
             Some((pool, true)) => Ok(pool.clone()),
             _ => Err(Error::Config(
                 "the context's global pool is in use already: configure it before its first use"

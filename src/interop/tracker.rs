@@ -85,7 +85,7 @@ impl Twins {
 
 impl Drop for Twins {
     fn drop(&mut self) {
-        self.context.drop_inside(self.idle_stream.take());
+        self.context.api.drop_in(self.context.handle, self.idle_stream.take());
     }
 }
 

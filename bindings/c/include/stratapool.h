@@ -271,8 +271,8 @@ enum stratapool_status stratapool_record_stream_until_free(const void *pointer,
                                                            stratapool_stream stream);
 
 /**
- * Describes the live block that holds `address`, anywhere inside it. The time is linear in the
- * number of live blocks.
+ * Describes the live block that holds `address`, anywhere inside it. The time is logarithmic in
+ * the number of live blocks.
  *
  * # Safety
  *

@@ -1,30 +1,19 @@
 //! The C interface of stratapool's global pools. `include/stratapool.h` is generated from this crate,
 //! so the comments on what is exported are written for C's readers.
 //!
-//! | module | job |
-//! | --- | --- |
-//! | this one | the exported functions, which check pointers and catch panics |
-//! | `blocks` | live blocks by address |
-//! | `devices` | each device's pool, and streams from handles |
-//! | `driver`, `process` | questions about a handle; forks and exit |
-//! | `figures`, `status` | the types that C sees |
+//! It only checks arguments, catches panics and names errors. The work is that of `stratapool`'s raw
+//! layer.
 
-mod blocks;
-mod devices;
-mod driver;
 mod figures;
-mod process;
 mod status;
 
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr::{NonNull, null_mut, with_exposed_provenance_mut};
 
-use blocks::Blocks;
-use devices::Device;
-use driver::{Driver, Handle};
 pub use figures::{Allocation, Residency, Stats, Usage};
 pub use status::Status;
 use status::{Failure, Result, boundary};
+use stratapool::__raw::{Blocks, Device};
 
 /// A `cudaStream_t` or a `CUstream`.
 pub type Stream = *mut c_void;
@@ -34,6 +23,16 @@ pub const ALL_DEVICES: c_int = -1;
 
 fn output<T>(pointer: *mut T, name: &str) -> Result<NonNull<T>> {
     NonNull::new(pointer).ok_or_else(|| Failure::invalid(format!("the argument `{name}` is null")))
+}
+
+fn ordinal(device: c_int) -> Result<usize> {
+    usize::try_from(device)
+        .map_err(|_| Failure::invalid(format!("bad device {device}: it is negative")))
+}
+
+/// The same for a call that needs the driver, whose absence is the first thing to report.
+fn ordinal_to_open(device: c_int) -> Result<usize> {
+    ordinal(device).or_else(|negative| Device::count().map_err(Failure::from).and(Err(negative)))
 }
 
 /// # Safety
@@ -62,14 +61,12 @@ unsafe fn allocate(
 ///
 /// The stream is alive.
 #[inline]
-unsafe fn free(address: usize, stream: Option<Handle>) -> Status {
-    boundary(|| {
-        // A forked child's blocks are its parent's, so it has nothing to free.
-        if address == 0 || process::check_not_forked().is_err() {
-            return Ok(());
-        }
+unsafe fn free(address: usize, stream: Option<usize>) -> Status {
+    boundary(|| match (address != 0).then(Blocks::get) {
         // SAFETY: the caller's promise.
-        unsafe { Blocks::get()?.free(address, stream) }
+        Some(Ok(blocks)) => Ok(unsafe { blocks.free(address, stream) }?),
+        // A forked child's blocks are its parent's, so it has nothing to free.
+        None | Some(Err(_)) => Ok(()),
     })
 }
 
@@ -80,7 +77,7 @@ unsafe fn record(pointer: *const c_void, stream: Stream, until_free: bool) -> St
     boundary(|| match pointer.addr() {
         0 => Ok(()),
         // SAFETY: the caller's promise.
-        address => unsafe { Blocks::get()?.record(address, Handle(stream.addr()), until_free) },
+        address => Ok(unsafe { Blocks::get()?.record(address, stream.addr(), until_free) }?),
     })
 }
 
@@ -88,7 +85,7 @@ fn report() -> Result<String> {
     let pageable = Blocks::get()?.pageable.report();
     let of_device =
         |d: &Device| format!("the pool of device {}\n{}\n", d.ordinal(), d.pool.report());
-    let mut parts: Vec<String> = devices::opened().map(of_device).collect();
+    let mut parts: Vec<String> = Device::opened().map(of_device).collect();
     if pageable.usage.total_requested_bytes > 0 {
         parts.push(format!("the pool of pageable memory\n{pageable}\n"));
     }
@@ -111,7 +108,11 @@ pub unsafe extern "C" fn stratapool_alloc_device(
     stream: Stream,
 ) -> Status {
     // SAFETY: the caller's promises.
-    unsafe { allocate(pointer, size, |blocks| blocks.device(size, device, Handle(stream.addr()))) }
+    unsafe {
+        allocate(pointer, size, |all| {
+            Ok(all.device(size, ordinal_to_open(device)?, stream.addr())?)
+        })
+    }
 }
 
 /// Allocates pinned host memory, aligned to 256. It counts towards the pool of `device`, and every
@@ -127,7 +128,7 @@ pub unsafe extern "C" fn stratapool_alloc_pinned(
     device: c_int,
 ) -> Status {
     // SAFETY: the caller's promise.
-    unsafe { allocate(pointer, size, |blocks| blocks.pinned(size, device)) }
+    unsafe { allocate(pointer, size, |all| Ok(all.pinned(size, ordinal_to_open(device)?)?)) }
 }
 
 /// Allocates ordinary host memory, aligned to 256. It needs no driver.
@@ -141,7 +142,7 @@ pub unsafe extern "C" fn stratapool_alloc_pageable(
     size: usize,
 ) -> Status {
     // SAFETY: the caller's promise.
-    unsafe { allocate(pointer, size, |blocks| blocks.pageable(size)) }
+    unsafe { allocate(pointer, size, |all| Ok(all.pageable(size)?)) }
 }
 
 /// Frees device memory in the order of `stream`, as `cudaFreeAsync` does. It never waits.
@@ -155,7 +156,7 @@ pub unsafe extern "C" fn stratapool_alloc_pageable(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn stratapool_free_device(pointer: *mut c_void, stream: Stream) -> Status {
     // SAFETY: the caller's promise.
-    unsafe { free(pointer.addr(), Some(Handle(stream.addr()))) }
+    unsafe { free(pointer.addr(), Some(stream.addr())) }
 }
 
 /// Frees pinned or pageable memory. It never waits, so a transfer that may still be running must have
@@ -198,8 +199,8 @@ pub unsafe extern "C" fn stratapool_record_stream_until_free(
     unsafe { record(pointer, stream, true) }
 }
 
-/// Describes the live block that holds `address`, anywhere inside it. The time is linear in the
-/// number of live blocks.
+/// Describes the live block that holds `address`, anywhere inside it. The time is logarithmic in
+/// the number of live blocks.
 ///
 /// # Safety
 ///
@@ -210,10 +211,8 @@ pub unsafe extern "C" fn stratapool_locate(
     allocation: *mut Allocation,
 ) -> Status {
     boundary(|| {
-        let (allocation, address) = (output(allocation, "allocation")?, address.addr() as u64);
-        let pageable = Blocks::get()?.pageable.locate(address);
-        let found = pageable.or_else(|| devices::opened().find_map(|d| d.pool.locate(address)));
-        let found = found.ok_or_else(|| {
+        let (allocation, address) = (output(allocation, "allocation")?, address.addr());
+        let found = Blocks::get()?.locate(address).ok_or_else(|| {
             Failure::new(Status::UnknownPointer, format!("no live block holds {address:#x}"))
         })?;
         // SAFETY: the caller's promise.
@@ -232,9 +231,11 @@ pub unsafe extern "C" fn stratapool_locate(
 pub unsafe extern "C" fn stratapool_stats(device: c_int, stats: *mut Stats) -> Status {
     boundary(|| {
         let (stats, blocks) = (output(stats, "stats")?, Blocks::get()?);
-        let only = (device != ALL_DEVICES).then(|| devices::index(device)).transpose()?;
-        let wanted = devices::opened().filter(|d| only.is_none_or(|only| only == d.ordinal()));
-        let pools: Vec<_> = wanted.map(|device| device.pool.stats()).collect();
+        let of = |device: &Device| device.pool.stats();
+        let pools: Vec<_> = match device {
+            ALL_DEVICES => Device::opened().map(of).collect(),
+            _ => Device::if_opened(ordinal(device)?)?.into_iter().map(of).collect(),
+        };
         let figures = Stats {
             pageable: Usage::total([blocks.pageable.usage()]),
             pinned: Usage::total(pools.iter().map(|pool| pool.pinned)),
@@ -286,13 +287,13 @@ pub unsafe extern "C" fn stratapool_report(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn stratapool_trim(released_bytes: *mut usize) -> Status {
     boundary(|| {
-        let mut outcomes = vec![Blocks::get()?.pageable.trim().map_err(Failure::from)];
-        outcomes.extend(devices::opened().map(Device::trim));
+        let mut outcomes = vec![Blocks::get()?.pageable.trim().map_err(Into::into)];
+        outcomes.extend(Device::opened().map(Device::trim));
         if let Some(released) = NonNull::new(released_bytes) {
             // SAFETY: the caller's promise.
             unsafe { released.write(outcomes.iter().flatten().sum()) };
         }
-        outcomes.into_iter().try_for_each(|outcome| outcome.map(drop))
+        Ok(outcomes.into_iter().try_for_each(|outcome| outcome.map(drop))?)
     })
 }
 
@@ -305,10 +306,10 @@ pub unsafe extern "C" fn stratapool_trim(released_bytes: *mut usize) -> Status {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn stratapool_device_count(count: *mut c_int) -> Status {
     boundary(|| {
-        let (count, driver) = (output(count, "count")?, Driver::get());
+        let (count, found) = (output(count, "count")?, Device::count());
         // SAFETY: the caller's promise.
-        unsafe { count.write(driver.as_ref().map_or(0, |driver| driver.device_count as c_int)) };
-        driver.map(drop)
+        unsafe { count.write(found.as_ref().map_or(0, |&found| found as c_int)) };
+        Ok(found.map(drop)?)
     })
 }
 

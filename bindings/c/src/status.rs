@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ffi::{CString, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use stratapool::Error;
+use stratapool::{__raw as raw, Error};
 
 /// The outcome of a call. Later versions may add failures.
 #[repr(C)]
@@ -51,20 +51,27 @@ impl Failure {
     }
 }
 
-impl From<Error> for Failure {
+impl From<raw::Error> for Failure {
     #[cold]
-    fn from(error: Error) -> Self {
-        let status = match error {
-            Error::OutOfMemory(_) => Status::OutOfMemory,
-            Error::LengthOverflow { .. } | Error::WrongContext => Status::InvalidArgument,
-            Error::NoDriver(_) => Status::NoDriver,
-            Error::NoDevice { .. } => Status::NoDevice,
-            Error::Driver { .. } => Status::Driver,
-            Error::Config(_) => Status::Config,
-            Error::Unsupported(_) => Status::Unsupported,
-            Error::Forked => Status::Forked,
-            Error::Exiting => Status::Exiting,
-            _ => Status::Internal,
+    fn from(error: raw::Error) -> Self {
+        let status = match &error {
+            raw::Error::UnknownPointer(_) => Status::UnknownPointer,
+            raw::Error::WrongKind(_, kind) => {
+                return Self::invalid(format!("{error}: use stratapool_free_{kind}"));
+            }
+            raw::Error::WrongDevice(..) | raw::Error::NotPrimary => Status::InvalidArgument,
+            raw::Error::Pool(error) => match error {
+                Error::OutOfMemory(_) => Status::OutOfMemory,
+                Error::LengthOverflow { .. } | Error::WrongContext => Status::InvalidArgument,
+                Error::NoDriver(_) => Status::NoDriver,
+                Error::NoDevice { .. } => Status::NoDevice,
+                Error::Driver { .. } => Status::Driver,
+                Error::Config(_) => Status::Config,
+                Error::Unsupported(_) => Status::Unsupported,
+                Error::Forked => Status::Forked,
+                Error::Exiting => Status::Exiting,
+                _ => Status::Internal,
+            },
         };
         Self(status, error.to_string())
     }

@@ -116,6 +116,7 @@ entry_points! {
     cuDeviceGetMemPool(pool: &mut Handle, device: c_int);
     cuMemPoolSetAttribute(pool: Handle, attribute: c_uint, value: &mut u64);
     cuCtxGetCurrent(context: &mut Handle);
+    cuCtxGetDevice(device: &mut c_int);
     cuCtxPushCurrent_v2(context: Handle);
     cuCtxPopCurrent_v2(context: &mut Handle);
     cuDevicePrimaryCtxRetain(context: &mut Handle, device: c_int);
@@ -166,6 +167,8 @@ entry_points! {
         stream: Handle, arguments: *const *const c_void, extra: *const *const c_void
     );
 
+    cuStreamGetCtx(stream: Handle, context: &mut Handle);
+    cuStreamGetId(stream: Handle, id: &mut u64);
     cuStreamIsCapturing(stream: Handle, status: &mut c_uint);
     cuStreamGetCaptureInfo_v2(
         stream: Handle, status: &mut c_uint, id: &mut u64, graph: &mut Handle,
@@ -241,6 +244,34 @@ impl Api {
         let mut value = 0;
         // SAFETY: it only writes the value.
         unsafe { self.cuDeviceGetAttribute(&mut value, attribute, device) }.ok().map(|()| value)
+    }
+
+    /// A number that no other stream of the process ever has. Drivers before CUDA 12.0 have none.
+    ///
+    /// # Safety
+    ///
+    /// The stream is alive, and is not capturing.
+    pub(crate) unsafe fn stream_id(&self, stream: Handle) -> Result<Option<u64>> {
+        let mut id = 0;
+        // SAFETY: the caller's promise.
+        let ask = |_| unsafe { self.cuStreamGetId(stream, &mut id) }.map(|()| id);
+        self.cuStreamGetId.map(ask).transpose()
+    }
+
+    /// # Safety
+    ///
+    /// The stream is alive, and is not a default one.
+    pub(crate) unsafe fn stream_context(&self, stream: Handle) -> Result<Handle> {
+        let mut context = 0;
+        // SAFETY: the caller's promise.
+        unsafe { self.cuStreamGetCtx(stream, &mut context) }.map(|()| context)
+    }
+
+    /// The ordinal of a live context's device.
+    pub(crate) fn device_of(&'static self, context: Handle) -> Result<usize> {
+        let (_entered, mut device) = (self.enter(context)?, 0);
+        // SAFETY: it only writes the device.
+        unsafe { self.cuCtxGetDevice(&mut device) }.map(|()| device as usize)
     }
 
     fn current_context(&self) -> Result<Handle> {

@@ -7,7 +7,7 @@ use super::api::{Api, Entered, Handle};
 use crate::error::{Error, Result};
 
 pub(crate) struct Context {
-    pub(super) api: &'static Api,
+    pub api: &'static Api,
     pub handle: Handle,
     pub device: c_int,
     pub ordinal: usize,
@@ -48,11 +48,6 @@ impl Context {
 
     pub(crate) fn enter(&self) -> Result<Entered> {
         self.api.enter(self.handle)
-    }
-
-    /// See [`Api::drop_in`].
-    pub(crate) fn drop_inside<T>(&self, value: T) {
-        self.api.drop_in(self.handle, value);
     }
 }
 

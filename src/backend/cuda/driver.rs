@@ -9,6 +9,7 @@ use super::context::Context;
 use super::device::Device;
 use super::inspect::CudaInspector;
 use super::memory::Memory;
+use super::stream::BareStream;
 use crate::backend::inspect::Inspector;
 use crate::backend::{
     AnyStream, Call, CallLog, Capture, Driver, Fence, RawStream, Rows, Shape, Source, Stopwatch,
@@ -108,7 +109,11 @@ impl Driver for Device {
     }
 
     fn identify(&self, stream: &dyn Any) -> Result<RawStream> {
-        self.frontend.get().ok_or(Error::WrongContext)?.identify(self, stream)
+        let Some(BareStream { context, handle }) = stream.downcast_ref() else {
+            return self.frontend.get().ok_or(Error::WrongContext)?.identify(self, stream);
+        };
+        self.meet(context.handle, || context.clone())?;
+        Ok(RawStream::new(context.handle, *handle))
     }
 
     fn let_go(&self, stream: Box<dyn AnyStream>) {

@@ -16,4 +16,4 @@ pub(crate) use context::Context;
 pub(crate) use device::{Device, Frontend};
 pub use driver::Cuda;
 pub(crate) use event::{CudaFence, DriverEvent, EventCache};
-pub(crate) use stream::{kind_of, may_be_capturing, raw_handle};
+pub(crate) use stream::{BareStream, kind_of, may_be_capturing, raw_handle};

@@ -1,7 +1,30 @@
-//! What a stream's handle says about it.
+//! What a stream's handle says about it, and a stream that is no more than its handle.
+
+use std::sync::Arc;
 
 use super::api::{Api, Handle};
-use crate::backend::{RawStream, StreamKind};
+use super::context::Context;
+use crate::backend::{RawStream, StreamKey, StreamKind, sealed};
+
+/// A stream that the program owns, and names to the pool by its handle, which is not 0.
+pub(crate) struct BareStream {
+    pub context: Arc<Context>,
+    pub handle: Handle,
+}
+
+impl sealed::Stream for BareStream {
+    fn key(this: &Arc<Self>) -> StreamKey {
+        [Arc::as_ptr(this) as u64, RawStream::new(this.context.handle, this.handle).thread]
+    }
+
+    fn may_be_capturing(&self) -> bool {
+        may_be_capturing(self.handle)
+    }
+
+    fn kind(&self) -> StreamKind {
+        kind_of(self.handle)
+    }
+}
 
 /// 0 and 1 both name the legacy stream.
 #[inline]

@@ -1,0 +1,203 @@
+//! The blocks that a program holds by their addresses.
+
+use std::collections::btree_map;
+use std::sync::Arc;
+
+use super::addresses::Addresses;
+use super::devices::{Device, StreamState, check_not_forked};
+use super::error::{Error, Result};
+use crate::allocator::{Allocator, Block};
+use crate::backend::RawStream;
+use crate::backend::cuda::{BareStream, Handle};
+use crate::pool::HostPool;
+use crate::process::check_running;
+use crate::request::{Access, Request};
+use crate::stats::Allocation;
+use crate::sync::unmodelled::{Mutex, OnceLock};
+
+/// What `cudaMalloc` gives in practice. Textures need it, and PyTorch and CuPy keep to it.
+const DEVICE_ALIGN: usize = 512;
+
+struct Entry {
+    block: Block<'static>,
+    /// `None` for pageable memory.
+    device: Option<&'static Device>,
+    /// The stream that allocated the block, as it was then. `None` for host memory.
+    home: Option<StreamState>,
+    /// The streams to record again at the free.
+    users: Mutex<Vec<Handle>>,
+}
+
+/// Every live block of the process.
+pub struct Blocks {
+    /// Apart from the devices' pools, so that it needs no driver.
+    pub pageable: HostPool,
+    /// An entry is shared, so that no call into the pool or the driver holds a lock of the index.
+    live: Addresses<Arc<Entry>>,
+}
+
+impl Blocks {
+    /// Fails only in a forked child, whose blocks are its parent's.
+    #[inline]
+    pub fn get() -> Result<&'static Self> {
+        static BLOCKS: OnceLock<Blocks> = OnceLock::new();
+        check_not_forked()?;
+        Ok(BLOCKS.get_or_init(|| Self { pageable: HostPool::new(), live: Addresses::new() }))
+    }
+
+    fn keep(
+        &self,
+        block: Block<'static>,
+        device: Option<&'static Device>,
+        home: Option<StreamState>,
+    ) -> usize {
+        let address = block.address() as usize;
+        let entry = Arc::new(Entry { block, device, home, users: Mutex::default() });
+        self.live.shard(address).insert(address, entry);
+        address
+    }
+
+    /// Allocates device memory in the order of `stream`. No size here may be 0.
+    ///
+    /// # Safety
+    ///
+    /// The stream is alive.
+    pub unsafe fn device(&self, size: usize, ordinal: usize, stream: Handle) -> Result<usize> {
+        let device = Device::get(ordinal)?;
+        // SAFETY: the caller's promise.
+        let state = unsafe { device.state_of(stream) }?;
+        // SAFETY: as above, and the block is dropped at home only by a free that names this stream.
+        let home = unsafe { device.home(state) }?;
+        let block =
+            device.pool.allocate(Request::new(size, Access::gpu(&home)).align(DEVICE_ALIGN))?;
+        Ok(self.keep(block, Some(device), Some(state)))
+    }
+
+    /// Allocates pinned memory from a device's pool.
+    pub fn pinned(&self, size: usize, ordinal: usize) -> Result<usize> {
+        let device = Device::get(ordinal)?;
+        let block = device.pool.allocate(Request::new(size, Access::Transfer))?;
+        Ok(self.keep(block, Some(device), None))
+    }
+
+    /// Allocates ordinary host memory.
+    pub fn pageable(&self, size: usize) -> Result<usize> {
+        Ok(self.keep(self.pageable.allocate(Request::new(size, Access::Cpu))?, None, None))
+    }
+
+    /// The block that holds `address`, in its requested bytes or its padding.
+    pub fn locate(&self, address: usize) -> Option<Allocation> {
+        let found = self.live.at_or_below(address)?.block.allocation();
+        (address as u64 - found.address < found.reserved_bytes as u64).then_some(found)
+    }
+
+    /// Keeps a block from reuse until what `user` has queued so far, or `until_free`, has run.
+    ///
+    /// # Safety
+    ///
+    /// The stream is alive, and with `until_free` stays so until the block is freed.
+    pub unsafe fn record(&self, address: usize, user: Handle, until_free: bool) -> Result<()> {
+        let entry = self.live.shard(address).get(&address).cloned();
+        let entry = entry.ok_or(Error::UnknownPointer(address))?;
+        let Some(device) = entry.device else { return Ok(()) };
+        check_running()?;
+        let mut users = entry.users.lock();
+        if until_free && !users.contains(&user) {
+            users.push(user);
+        }
+        // Also now, in case the stream is capturing and will have finished by the free.
+        // SAFETY: the caller's promise.
+        unsafe { entry.record(device, user) }
+    }
+
+    /// Frees a block in the order of `stream`, which is `None` for host memory. A block whose last use
+    /// cannot be fenced is leaked, since nothing would show when it is idle.
+    ///
+    /// # Safety
+    ///
+    /// The stream is alive.
+    pub unsafe fn free(&self, address: usize, stream: Option<Handle>) -> Result<()> {
+        let entry = self.take(address, stream.is_some())?;
+        let Some(device) = entry.device else { return Ok(()) };
+        if check_running().is_err() {
+            std::mem::forget(entry);
+            return Ok(());
+        }
+        // SAFETY: the caller's promise, and that of each call to `record`.
+        match unsafe { entry.prepare_free(device, stream) } {
+            Ok(Some(stream)) => Ok(entry.block.free_on(&stream)?),
+            Ok(None) => Ok(()),
+            Err(error) => {
+                std::mem::forget(entry.block);
+                Err(error)
+            }
+        }
+    }
+
+    /// Takes a block out of the index, if it is of the kind that the caller says.
+    fn take(&self, address: usize, is_on_device: bool) -> Result<Entry> {
+        let mut entry = match self.live.shard(address).entry(address) {
+            btree_map::Entry::Vacant(_) => return Err(Error::UnknownPointer(address)),
+            btree_map::Entry::Occupied(found) if found.get().home.is_some() == is_on_device => {
+                found.remove()
+            }
+            _ => {
+                return Err(Error::WrongKind(
+                    address,
+                    if is_on_device { "host" } else { "device" },
+                ));
+            }
+        };
+        // Another thread may be in the middle of a look-up.
+        loop {
+            match Arc::try_unwrap(entry) {
+                Ok(entry) => return Ok(entry),
+                Err(shared) => entry = shared,
+            }
+            std::thread::yield_now();
+        }
+    }
+}
+
+impl Entry {
+    /// # Safety
+    ///
+    /// The stream is alive.
+    unsafe fn record(&self, device: &Device, user: Handle) -> Result<()> {
+        // SAFETY: the caller's promise.
+        Ok(self.block.record_stream(&unsafe { device.stream(user) }?)?)
+    }
+
+    /// Records the block's last uses. Returns the stream to free it on, or `None` if a drop will do.
+    ///
+    /// # Safety
+    ///
+    /// The stream and the block's users are alive.
+    unsafe fn prepare_free(
+        &self,
+        device: &Device,
+        stream: Option<Handle>,
+    ) -> Result<Option<Arc<BareStream>>> {
+        // SAFETY: the caller's promise covers every stream here.
+        let (record, state_of, wrap) = unsafe {
+            (|user| self.record(device, user), |at| device.state_of(at), |at| device.stream(at))
+        };
+        self.users.lock().iter().copied().try_for_each(record)?;
+        let Some((stream, home)) = stream.zip(self.home) else { return Ok(None) };
+        if stream != home.handle {
+            return wrap(stream).map(Some);
+        }
+        let now = state_of(stream)?;
+        // A block that is older than a capture may have been used in it, so that graph holds it. An
+        // ordinary one must also wait for its stream's next fence. A graph's block need not, and its
+        // cache might never get one.
+        if !now.continues(home) || now.is_capturing && home.is_capturing {
+            return wrap(stream).map(Some);
+        }
+        // The pool finds out for itself whether the per-thread stream is capturing.
+        if now.is_capturing || stream == RawStream::PER_THREAD {
+            record(stream)?;
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,14 @@
+//! The global pools, for callers that name a block by its address and a stream by its handle.
+
+#![expect(clippy::missing_errors_doc, reason = "it is not public API, and `Error` lists the cases")]
+#![expect(missing_debug_implementations, reason = "it is not public API")]
+
+mod addresses;
+mod blocks;
+mod devices;
+mod error;
+pub(crate) mod global;
+
+pub use blocks::Blocks;
+pub use devices::Device;
+pub use error::Error;
