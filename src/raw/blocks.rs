@@ -69,7 +69,7 @@ impl Blocks {
         // SAFETY: as above, and the block is dropped at home only by a free that names this stream.
         let home = unsafe { device.home(state) }?;
         let block =
-            device.pool.allocate(Request::new(size, Access::gpu(&home)).align(DEVICE_ALIGN))?;
+            device.pool.allocate(Request::new(size, Access::gpu(&*home)).align(DEVICE_ALIGN))?;
         Ok(self.keep(block, Some(device), Some(state)))
     }
 
@@ -117,7 +117,7 @@ impl Blocks {
     ///
     /// The stream is alive.
     pub unsafe fn free(&self, address: usize, stream: Option<Handle>) -> Result<()> {
-        let entry = self.take(address, stream.is_some())?;
+        let mut entry = self.take(address, stream.is_some())?;
         let Some(device) = entry.device else { return Ok(()) };
         if check_running().is_err() {
             std::mem::forget(entry);
@@ -174,30 +174,30 @@ impl Entry {
     ///
     /// The stream and the block's users are alive.
     unsafe fn prepare_free(
-        &self,
+        &mut self,
         device: &Device,
         stream: Option<Handle>,
     ) -> Result<Option<Arc<BareStream>>> {
-        // SAFETY: the caller's promise covers every stream here.
-        let (record, state_of, wrap) = unsafe {
-            (|user| self.record(device, user), |at| device.state_of(at), |at| device.stream(at))
-        };
-        self.users.lock().iter().copied().try_for_each(record)?;
-        let Some((stream, home)) = stream.zip(self.home) else { return Ok(None) };
-        if stream != home.handle {
-            return wrap(stream).map(Some);
+        for user in std::mem::take(self.users.get_mut()) {
+            // SAFETY: the caller's promise.
+            unsafe { self.record(device, user) }?;
         }
-        let now = state_of(stream)?;
+        let Some((stream, home)) = stream.zip(self.home) else { return Ok(None) };
+        // SAFETY: the caller's promise.
+        let now =
+            (stream == home.handle).then(|| unsafe { device.state_of(stream) }).transpose()?;
         // A block that is older than a capture may have been used in it, so that graph holds it. An
         // ordinary one must also wait for its stream's next fence. A graph's block need not, and its
         // cache might never get one.
-        if !now.continues(home) || now.is_capturing && home.is_capturing {
-            return wrap(stream).map(Some);
+        match now.filter(|now| now.continues(home) && !(now.is_capturing && home.is_capturing)) {
+            // SAFETY: the caller's promise.
+            None => unsafe { device.stream(stream) }.map(Some),
+            // The pool finds out for itself whether the per-thread stream is capturing.
+            Some(now) if now.is_capturing || stream == RawStream::PER_THREAD => {
+                // SAFETY: the caller's promise.
+                unsafe { self.record(device, stream) }.map(|()| None)
+            }
+            Some(_) => Ok(None),
         }
-        // The pool finds out for itself whether the per-thread stream is capturing.
-        if now.is_capturing || stream == RawStream::PER_THREAD {
-            record(stream)?;
-        }
-        Ok(None)
     }
 }

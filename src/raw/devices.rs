@@ -1,5 +1,6 @@
 //! Each device's global pool, and the streams that stand for the program's handles.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -32,9 +33,9 @@ pub(super) struct StreamState {
 }
 
 impl StreamState {
-    /// Whether this is still the stream of `earlier`, as far as can be told.
+    /// Whether the handle still names the stream of `earlier`, as far as can be told.
     pub(super) fn continues(self, earlier: Self) -> bool {
-        self.handle == earlier.handle && (self.id.is_none() || self.id == earlier.id)
+        self.id.is_none() || self.id == earlier.id
     }
 }
 
@@ -139,14 +140,14 @@ impl Device {
     /// # Safety
     ///
     /// The stream is alive, and `state` is fresh.
-    pub(super) unsafe fn home(&self, state: StreamState) -> Result<Arc<BareStream>> {
+    pub(super) unsafe fn home(&self, state: StreamState) -> Result<Cow<'_, Arc<BareStream>>> {
         if let Some(stream) = self.default_stream(state.handle) {
-            return Ok(stream.clone());
+            return Ok(Cow::Borrowed(stream));
         }
         if let Some((earlier, stream)) = self.homes.read().get(&state.handle)
             && state.continues(*earlier)
         {
-            return Ok(stream.clone());
+            return Ok(Cow::Owned(stream.clone()));
         }
         // SAFETY: the caller's promise.
         let stream = unsafe { self.stream(state.handle) }?;
@@ -154,7 +155,7 @@ impl Device {
             return Err(Error::WrongDevice(stream.context.ordinal, self.ordinal()));
         }
         self.homes.write().insert(state.handle, (state, stream.clone()));
-        Ok(stream)
+        Ok(Cow::Owned(stream))
     }
 
     /// A stream of any device. A default stream is this device's.
