@@ -111,6 +111,16 @@ pub mod __raw {
     pub use crate::raw::{Blocks, Device, Error};
 }
 
+/// The parts of [`Sim`] that `sim-driver` puts behind the driver's ABI. This is not public API.
+#[doc(hidden)]
+pub mod __sim {
+    pub use crate::backend::sim::inspect::inspect;
+    pub use crate::backend::sim::memory::table_of;
+    pub use crate::backend::sim::state::{
+        Mark, Position, Recording, Role, State, StreamName, Work,
+    };
+}
+
 /// Runs the manual's examples as tests.
 #[cfg(doctest)]
 #[doc = include_str!("../docs/memory.md")]

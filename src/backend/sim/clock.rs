@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::driver::Device;
-use super::machine::Work;
+use super::device::Device;
+use super::state::Work;
 use crate::backend::{Driver, Fence, RawStream, Stopwatch, about_to_poll};
 use crate::error::Result;
 use crate::sync::unmodelled::OnceLock;
@@ -30,7 +30,7 @@ pub(super) fn start(device: &Device, stream: RawStream) -> Result<Box<dyn Stopwa
 impl Marks {
     fn note(&self, stream: RawStream, moment: Moment) -> Result<()> {
         let work = Work::Run(Arc::new(move |_| _ = moment.set(Instant::now())));
-        self.device.machine.lock().submit(stream, Some(work)).map(drop)
+        self.device.machine.lock().submit(stream.into(), Some(work)).map(drop)
     }
 }
 

@@ -5,9 +5,13 @@ use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 use std::slice;
 use std::sync::Arc;
 
+use super::device::Device;
 use super::inspect::SimInspector;
-use super::machine::{Kernel, Machine, Mark, Work, context_of};
-use super::{SimMemory, SimStream};
+use super::machine::context_of;
+use super::memory::SimMemory;
+use super::page_table::PageTable;
+use super::state::Mark;
+use super::stream::SimStream;
 use crate::backend::inspect::Inspector;
 use crate::backend::system::System;
 use crate::backend::{
@@ -18,40 +22,9 @@ use crate::error::{Error, Result};
 use crate::residency::Residency;
 use crate::sync::unmodelled::Mutex;
 
-#[derive(Clone)]
-pub(super) struct Device {
-    pub machine: Arc<Machine>,
-    ordinal: usize,
-    log: Arc<CallLog>,
-}
-
 impl Device {
-    pub(super) fn first(capacity: usize) -> Self {
-        Self { machine: Arc::new(Machine::new(capacity)), ordinal: 0, log: Arc::default() }
-    }
-
-    pub(super) fn sibling(&self, ordinal: usize) -> Self {
-        Self { ordinal, ..self.clone() }
-    }
-
-    /// Counts a call, and makes it unless the hook says otherwise.
-    pub(super) fn call<R>(&self, call: Call, make: impl FnOnce() -> Result<R>) -> Result<R> {
-        self.log.note(call, || {
-            self.machine.fork_epoch.check()?;
-            let hook = self.machine.hook.read().clone();
-            match hook.map_or(Ok(()), |hook| hook(call)) {
-                Ok(()) => make(),
-                Err(fault) => Err(Error::Driver { call: "a simulated call", code: fault.code() }),
-            }
-        })
-    }
-
-    pub(super) fn queue(&self, stream: RawStream, kernel: Kernel) -> Result<Mark> {
-        self.machine.lock().submit(stream, Some(Work::Run(kernel)))
-    }
-
     fn memory(&self, residency: Residency) -> Box<dyn Source> {
-        let capacity = self.machine.lock().memory.capacity();
+        let capacity = self.machine.lock().table().capacity();
         let users = Mutex::new(vec![self.ordinal]);
         Box::new(Memory { device: self.clone(), residency, capacity, host: System::new(), users })
     }
@@ -91,7 +64,7 @@ impl Driver for Device {
     fn let_go(&self, _: Box<dyn AnyStream>) {}
 
     fn capture(&self, stream: RawStream) -> Result<Capture> {
-        self.machine.lock().capture(stream)
+        self.machine.lock().capture(stream.into())
     }
 
     fn event(&self, context: usize, _: bool) -> Result<Fence> {
@@ -106,7 +79,7 @@ impl Driver for Device {
 
     unsafe fn copy(&self, stream: RawStream, to: usize, from: usize, len: usize) -> Result<()> {
         self.call(Call::Copy, || {
-            let is_pageable = |address| self.machine.lock().memory.is_pageable(address);
+            let is_pageable = |address| self.machine.lock().table().is_pageable(address);
             if is_pageable(from) {
                 // SAFETY: the caller vouches for the range. The driver stages it in the same way.
                 let staged =
@@ -115,13 +88,13 @@ impl Driver for Device {
                 self.queue(stream, Arc::new(move |memory| memory.write(to as u64, &staged)))
                     .map(drop)
             } else if is_pageable(to) {
-                let mark = self.machine.lock().submit(stream, None)?;
+                let mark = self.machine.lock().submit(stream.into(), None)?;
                 self.machine.wait_for(mark)?;
                 // SAFETY: the caller vouches for the range.
                 let into =
                     unsafe { slice::from_raw_parts_mut(with_exposed_provenance_mut(to), len) };
                 let mut state = self.machine.lock();
-                state.memory.device = stream.context >> 48;
+                state.table().device = stream.context >> 48;
                 state.memory.read(from as u64, into);
                 Ok(())
             } else {
@@ -137,12 +110,12 @@ impl Driver for Device {
 
     /// A real one fails only when the context is lost, and its work with it. So the hook has no say.
     fn synchronize(&self, stream: RawStream) -> Result<()> {
-        let mark = self.machine.lock().submit(stream, None)?;
+        let mark = self.machine.lock().submit(stream.into(), None)?;
         self.log.note(Call::WaitOnHost, || self.machine.wait_for(mark))
     }
 
     fn is_pinned(&self, address: usize) -> bool {
-        !self.machine.lock().memory.is_pageable(address)
+        !self.machine.lock().table().is_pageable(address)
     }
 }
 
@@ -157,9 +130,11 @@ impl Event for SimEvent {
         self.device.call(Call::RecordEvent, || {
             let mut state = self.device.machine.lock();
             if stream.context != self.context {
-                return Err(state.memory.misuse("an event was recorded in another context".into()));
+                return Err(state
+                    .table()
+                    .misuse("an event was recorded in another context".into()));
             }
-            *self.mark.lock() = state.submit(stream, None)?;
+            *self.mark.lock() = state.submit(stream.into(), None)?;
             Ok(())
         })
     }
@@ -183,7 +158,8 @@ impl Event for SimEvent {
 
     fn hold_back(&self, stream: RawStream) -> Result<()> {
         let mark = *self.mark.lock();
-        self.device.call(Call::WaitOnStream, || self.device.machine.lock().hold_back(stream, mark))
+        self.device
+            .call(Call::WaitOnStream, || self.device.machine.lock().hold_back(stream.into(), mark))
     }
 
     fn wait(&self) -> Result<()> {
@@ -202,15 +178,15 @@ struct Memory {
 }
 
 impl Memory {
-    fn call<R>(&self, call: Call, make: impl FnOnce(&mut SimMemory) -> Result<R>) -> Result<R> {
-        self.device.call(call, || make(&mut self.device.machine.lock().memory))
+    fn call<R>(&self, call: Call, make: impl FnOnce(&mut PageTable) -> Result<R>) -> Result<R> {
+        self.device.call(call, || make(self.device.machine.lock().table()))
     }
 
     fn is_pinned(&self) -> bool {
         self.residency == Residency::Pinned
     }
 
-    fn addresses(&self, memory: &mut SimMemory, len: usize, align: usize) -> Result<usize> {
+    fn addresses(&self, memory: &mut PageTable, len: usize, align: usize) -> Result<usize> {
         if self.is_pinned() {
             self.host.reserve_addresses(len, align)
         } else {
@@ -292,7 +268,7 @@ impl Source for Memory {
         if paged {
             self.users.lock().push(peer);
         } else {
-            machine.lock().memory.segment_peers.insert((self.device.ordinal, peer));
+            machine.lock().table().segment_peers.insert((self.device.ordinal, peer));
         }
         Ok(())
     }

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::SimMemory;
-use super::driver::Device;
+use super::device::Device;
+use super::memory::SimMemory;
 use crate::backend::inspect::{Bytes, Finding, Inspector, Job, Step};
 use crate::backend::{Call, Driver, RawStream};
 use crate::error::Result;
@@ -41,7 +41,7 @@ impl Inspector for SimInspector {
                 self.device.queue(stream, Arc::new(kernel))?;
             } else {
                 let mut state = self.device.machine.lock();
-                state.memory.device = self.device.ordinal();
+                state.table().device = self.device.ordinal();
                 kernel(&mut state.memory);
             }
             self.mailbox.lock().queued += 1;
@@ -57,6 +57,14 @@ impl Inspector for SimInspector {
     fn collect(&self) -> Vec<Finding> {
         std::mem::take(&mut self.mailbox.lock().findings)
     }
+}
+
+/// The kernel's work, from its arguments as words. Each finding is its first address and its count.
+pub fn inspect(memory: &mut SimMemory, job: [usize; 5], step: usize) -> Vec<[usize; 2]> {
+    let [address, len, front, back, holder] = job;
+    let step = [Step::Paint, Step::VerifyGuards, Step::Retire, Step::VerifyPoison][step];
+    let findings = Job { address, len, front, back, holder }.run(step, memory);
+    findings.iter().map(|finding| [finding.first, finding.count]).collect()
 }
 
 impl Bytes for SimMemory {

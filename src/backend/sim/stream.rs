@@ -3,9 +3,10 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::SimMemory;
-use super::driver::Device;
-use super::machine::{Machine, Mark, Recording, Work};
+use super::device::Device;
+use super::machine::Machine;
+use super::memory::SimMemory;
+use super::state::{Mark, Recording, Role, Work};
 use crate::backend::{Driver, RawStream, StreamKey, StreamKind, sealed};
 use crate::error::Result;
 use crate::sync::Ordering;
@@ -21,7 +22,7 @@ pub struct SimStream {
 
 impl SimStream {
     pub(super) fn create(device: &Device) -> Arc<Self> {
-        let handle = device.machine.lock().create_stream(device.context());
+        let handle = device.machine.lock().create_stream(device.context(), Role::NonBlocking);
         Arc::new(Self {
             machine: device.machine.clone(),
             context: device.context(),
@@ -89,7 +90,7 @@ impl SimStream {
     /// If a stream is destroyed, or the wait would cross a capture's border.
     pub fn join(&self, other: &Self) -> Result<()> {
         let mark = other.submit(None)?;
-        self.machine.lock().hold_back(self.raw(), mark)
+        self.machine.lock().hold_back(self.raw().into(), mark)
     }
 
     /// Runs the queued work.
@@ -108,7 +109,7 @@ impl SimStream {
     /// If the stream is the legacy stream, or is capturing already.
     pub fn begin_capture(&self) -> Result<()> {
         let mut state = self.machine.lock();
-        state.begin_capture(self.raw())?;
+        state.begin_capture(self.raw().into())?;
         self.machine.captures.fetch_add(1, Ordering::SeqCst);
         Ok(())
     }
@@ -119,20 +120,22 @@ impl SimStream {
     ///
     /// If there is none, or it was invalidated.
     pub fn end_capture(&self) -> Result<SimGraph> {
-        let recording = self.machine.lock().end_capture(self.raw(), &self.machine.captures)?;
-        Ok(SimGraph(Arc::new(recording)))
+        let mut state = self.machine.lock();
+        let recording = state.end_capture(self.raw().into());
+        self.machine.captures.store(state.captures_under_way(), Ordering::SeqCst);
+        Ok(SimGraph(Arc::new(recording?)))
     }
 
     fn submit(&self, work: Option<Work>) -> Result<Mark> {
         self.machine.fork_epoch.check()?;
-        self.machine.lock().submit(self.raw(), work)
+        self.machine.lock().submit(self.raw().into(), work)
     }
 }
 
 impl Drop for SimStream {
     fn drop(&mut self) {
         if self.owns_handle && !self.machine.fork_epoch.is_inherited() {
-            self.machine.lock().destroy_stream(self.raw());
+            self.machine.lock().destroy_stream(self.raw().into());
         }
     }
 }
