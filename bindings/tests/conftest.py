@@ -1,20 +1,17 @@
-from pathlib import Path
+import subprocess
 
 import pytest
-from isolation import build
+from isolation import BINDINGS
 
 
 @pytest.fixture(scope="session")
-def fake_driver_dir(tmp_path_factory) -> Path:
-    folder = tmp_path_factory.mktemp("driver")
-    options = ["-std=c++17", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]
-    build("c++", Path(__file__).with_name("fake_driver.cpp"), folder / "libcuda.so.1", *options)
-    (folder / "libcuda.so").symlink_to("libcuda.so.1")
-    return folder
+def sim_driver_dir() -> str:
+    return subprocess.check_output([BINDINGS.parent / "scripts" / "sim-driver"], text=True).strip()
 
 
 @pytest.fixture
-def fake_driver(fake_driver_dir, monkeypatch) -> Path:
-    """Give the processes that a test starts the stand-in for a driver."""
-    monkeypatch.setenv("LD_LIBRARY_PATH", str(fake_driver_dir))
-    return fake_driver_dir
+def sim_driver(sim_driver_dir, monkeypatch) -> str:
+    """Give the processes that a test starts the simulated driver."""
+    monkeypatch.setenv("LD_LIBRARY_PATH", sim_driver_dir)
+    monkeypatch.setenv("SIM_DRIVER", "1")
+    return sim_driver_dir

@@ -33,7 +33,8 @@ getattr(module.{name}, "body", module.{name})(*{arguments!r})
         [sys.executable, "-c", script], env=own | env, capture_output=True, text=True, timeout=300
     )
     assert done.returncode == 0, f"status {done.returncode}\n{done.stdout}\n{done.stderr}"
-    assert "Exception ignored" not in done.stderr and "stratapool:" not in done.stderr, done.stderr
+    warnings = ("Exception ignored", "stratapool:", "sim-driver:")
+    assert not any(warning in done.stderr for warning in warnings), done.stderr
     return done
 
 

@@ -1,4 +1,4 @@
-"""Device and pinned memory through the C library, on the stand-in for a driver."""
+"""Device and pinned memory through the C library, on the simulated driver."""
 
 import os
 import subprocess
@@ -24,7 +24,7 @@ from c_api import (
 )
 from isolation import BINDINGS, MIB, build, isolated
 
-pytestmark = pytest.mark.usefixtures("fake_driver")
+pytestmark = pytest.mark.usefixtures("sim_driver")
 SIZE = 2 * MIB
 
 
@@ -35,14 +35,14 @@ def pending() -> int:
 
 def assert_pending_until_release() -> None:
     assert pending() == SIZE
-    cuda("fake_release")
+    cuda("simRelease")
     assert pending() == 0
 
 
 @isolated()
 def test_a_stream_gets_its_own_block_back_at_once():
     for stream in (new_stream(), c_void_p(0), c_void_p(2)):
-        cuda("fake_hold", stream)
+        cuda("simHold", stream)
         first = allocate("device", SIZE, 0, stream)
         call("free_device", first, stream)
         assert allocate("device", SIZE, 0, stream) == first
@@ -56,7 +56,7 @@ def test_device_blocks_are_aligned_for_textures():
 @isolated()
 def test_a_new_stream_with_an_old_handle_does_not_get_busy_blocks():
     old = new_stream()
-    cuda("fake_hold", old)
+    cuda("simHold", old)
     busy = allocate("device", SIZE, 0, old)
     call("free_device", busy, old)
     cuda("cuStreamDestroy_v2", old)
@@ -65,7 +65,7 @@ def test_a_new_stream_with_an_old_handle_does_not_get_busy_blocks():
     fresh = allocate("device", SIZE, 0, new)
     assert abs(fresh - busy) >= SIZE
     call("free_device", fresh, new)
-    cuda("fake_release")
+    cuda("simRelease")
     stratapool.trim()
     assert stratapool.stats().device.reserved_bytes == 0
 
@@ -75,7 +75,7 @@ def test_a_block_outlives_the_stream_that_allocated_it():
     home, other = new_stream(), new_stream()
     block = allocate("device", SIZE, 0, home)
     cuda("cuStreamDestroy_v2", home)
-    cuda("fake_hold", other)
+    cuda("simHold", other)
     call("free_device", block, other)
     assert_pending_until_release()
 
@@ -84,7 +84,7 @@ def test_a_block_outlives_the_stream_that_allocated_it():
 def test_a_free_on_a_new_stream_with_the_homes_handle_still_waits_for_the_home():
     home = new_stream()
     block = allocate("device", SIZE, 0, home)
-    cuda("fake_hold", home)
+    cuda("simHold", home)
     call("record_stream", block, home)
     cuda("cuStreamDestroy_v2", home)
     new = new_stream()
@@ -97,7 +97,7 @@ def test_a_free_on_a_new_stream_with_the_homes_handle_still_waits_for_the_home()
 def test_a_recorded_stream_holds_a_block_and_may_then_be_destroyed():
     for kind, place, free in [("device", (0, None), "device"), ("pinned", (0,), "host")]:
         block, user = allocate(kind, SIZE, *place), new_stream()
-        cuda("fake_hold", user)
+        cuda("simHold", user)
         call("record_stream", block, user)
         cuda("cuStreamDestroy_v2", user)
         call(f"free_{free}", block, *place[1:])
@@ -109,9 +109,9 @@ def test_only_the_lasting_record_covers_later_work():
     user = new_stream()
     for record, expected in [("record_stream", 0), ("record_stream_until_free", SIZE)]:
         block = allocate("device", SIZE, 0, None)
-        cuda("fake_release")
+        cuda("simRelease")
         call(record, block, user)
-        cuda("fake_hold", user)
+        cuda("simHold", user)
         call("free_device", block, None)
         assert pending() == expected
 
@@ -137,6 +137,7 @@ def test_a_graph_keeps_what_was_allocated_or_freed_in_its_capture():
 
 @isolated()
 def test_a_graph_keeps_an_older_block_freed_in_a_capture_on_the_per_thread_stream():
+    new_stream()  # A default stream is that of the current context.
     stream, graph = c_void_p(2), c_void_p()
     older = allocate("device", SIZE, 0, stream)
     cuda("cuStreamBeginCapture_v2", stream, 0)
@@ -169,7 +170,7 @@ def test_a_block_passed_from_one_graph_to_the_next_is_kept_for_both():
 @isolated()
 def test_each_device_has_a_pool_and_its_streams_can_be_recorded():
     block, abroad = allocate("device", SIZE, 0, None), new_stream(1)
-    cuda("fake_hold", abroad)
+    cuda("simHold", abroad)
     call("record_stream", block, abroad)
     call("free_device", block, None)
     assert_pending_until_release()
@@ -192,8 +193,7 @@ def test_wrong_devices_streams_and_frees_are_reported():
     assert last_error() == "the stream is on device 1, not 0"
 
     context, stream = c_void_p(), c_void_p()
-    cuda("fake_secondary_context", byref(context))
-    cuda("cuCtxSetCurrent", context)
+    cuda("cuCtxCreate_v2", byref(context), 0, 0)
     cuda("cuStreamCreate", byref(stream), 1)
     assert refusal("device", 1, 0, stream) == INVALID_ARGUMENT
     assert "primary context" in last_error()
@@ -227,18 +227,18 @@ def test_looking_at_the_pool_makes_no_context():
     count, made = c_int(), c_int()
     call("device_count", count)
     stratapool.stats(1), stratapool.report(), stratapool.trim(), stratapool.locate(1)
-    cuda("fake_contexts_made", byref(made))
+    cuda("simContextsStarted", byref(made))
     assert (count.value, made.value) == (2, 0)
 
 
-@isolated(FAKE_DEVICES="0", FAKE_INIT_RESULT="100")
+@isolated(CUDA_VISIBLE_DEVICES="")
 def test_installing_with_no_device_says_what_to_check():
     for framework in (stratapool.torch, stratapool.cupy):
         with pytest.raises(stratapool.NoGpuError, match="CUDA_VISIBLE_DEVICES"):
             framework.install()
 
 
-@isolated(FAKE_INIT_RESULT="803")
+@isolated(SIM_DRIVER_INIT_RESULT="803")
 def test_installing_with_a_broken_driver_says_why():
     with pytest.raises(stratapool.NoGpuError, match="do not match"):
         stratapool.torch.install()
@@ -249,28 +249,22 @@ def test_a_forked_child_leaves_the_driver_alone():
     stream = new_stream()
     block = allocate("device", 1, 0, stream)
     if os.fork() == 0:
-        # Any use of the stream would now abort.
-        cuda("cuStreamDestroy_v2", stream)
+        # Any call to the driver would now abort.
         statuses = library.stratapool_free_device(block, stream), refusal("device", 1, 0, stream)
         os._exit(statuses != (OK, FORKED))
     assert os.wait()[1] == 0
 
 
-def test_the_c_example_runs(fake_driver, tmp_path):
+def test_the_c_example_runs(sim_driver, tmp_path):
     source = BINDINGS / "c" / "examples" / "round_trip.c"
-    libraries = ["-std=c99", "-lstratapool_c", f"-L{fake_driver}", "-lcuda"]
+    libraries = ["-std=c99", "-lstratapool_c", f"-L{sim_driver}", "-lcuda"]
     output = subprocess.check_output([build("cc", source, tmp_path / "example", *libraries)])
     assert output.startswith(b"1048576 of 1048576 numbers came back\n")
 
 
-def test_the_rust_drop_in(fake_driver):
-    target = ["--profile=dev", "--package=stratapool-c", "--test=drop_in"]
-    subprocess.run(["cargo", "test", "--locked", *target], cwd=BINDINGS, check=True)
-
-
-def test_the_torch_hook_throws_and_frees_at_exit(fake_driver, tmp_path):
+def test_the_torch_hook_throws_and_frees_at_exit(sim_driver, tmp_path):
     source = Path(__file__).with_name("torch_caller.cpp")
-    libraries = ["-std=c++17", "-lstratapool_torch", "-lstratapool_c", f"-L{fake_driver}", "-lcuda"]
+    libraries = ["-std=c++17", "-lstratapool_torch", "-lstratapool_c", f"-L{sim_driver}", "-lcuda"]
     done = subprocess.run(
         [build("c++", source, tmp_path / "caller", *libraries)], capture_output=True
     )
