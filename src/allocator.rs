@@ -6,12 +6,13 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use crate::backend::{AnyStream, StreamKind, StreamToken};
+use crate::copy::queue_fenced;
 use crate::error::{Error, Result};
 use crate::order::{Intent, Tracking, Use};
 use crate::request::{Access, Request};
 use crate::residency::Residency;
 use crate::stats::{Allocation, Owner};
-use crate::store::{RawBlock, queue_fenced};
+use crate::store::RawBlock;
 
 /// A source of memory whose blocks may live for `'a`: `'static` for a pool, and the scope's own
 /// lifetime for scratch.
@@ -90,7 +91,7 @@ forward!(&A, &mut A, Box<A>, Arc<A>);
 pub struct Block<'a>(pub(crate) Origin<'a>);
 
 pub(crate) enum Origin<'a> {
-    Leased(Held<'a>),
+    Pooled(Held<'a>),
     /// A piece of a CPU arena's chunk.
     Bumped {
         address: usize,
@@ -101,7 +102,7 @@ pub(crate) enum Origin<'a> {
     },
 }
 
-/// A lease, or the use of one that a scope or a larger buffer owns.
+/// A block, or the use of one that a scope or a larger buffer owns.
 pub(crate) enum Held<'a> {
     Owned(RawBlock),
     Lent(&'a RawBlock),
@@ -113,14 +114,14 @@ impl Deref for Held<'_> {
     #[inline]
     fn deref(&self) -> &RawBlock {
         match self {
-            Self::Owned(lease) => lease,
-            Self::Lent(lease) => lease,
+            Self::Owned(block) => block,
+            Self::Lent(block) => block,
         }
     }
 }
 
 impl Held<'_> {
-    /// What a write through `&mut` is. A lent lease may have other borrowers.
+    /// What a write through `&mut` is. A lent block may have other borrowers.
     pub(crate) fn write_intent(&self) -> Intent {
         if matches!(self, Self::Owned(_)) { Intent::Exclusive } else { Intent::Write }
     }
@@ -128,8 +129,8 @@ impl Held<'_> {
 
 impl<'a> Block<'a> {
     #[inline]
-    pub(crate) fn owning(lease: RawBlock) -> Self {
-        Self(Origin::Leased(Held::Owned(lease)))
+    pub(crate) fn owning(block: RawBlock) -> Self {
+        Self(Origin::Pooled(Held::Owned(block)))
     }
 
     /// Allocates `len` values of `T` for a typed buffer.
@@ -146,7 +147,7 @@ impl<'a> Block<'a> {
     #[inline(always)]
     pub(crate) fn into_held(self) -> Result<Held<'a>> {
         match self.0 {
-            Origin::Leased(held) => Ok(held),
+            Origin::Pooled(held) => Ok(held),
             Origin::Bumped { .. } => Err(Error::Unsupported("CPU scratch is handed out as slices")),
         }
     }
@@ -155,7 +156,7 @@ impl<'a> Block<'a> {
     #[inline]
     pub fn address(&self) -> u64 {
         match &self.0 {
-            Origin::Leased(lease) => lease.address() as u64,
+            Origin::Pooled(block) => block.address() as u64,
             Origin::Bumped { address, .. } => *address as u64,
         }
     }
@@ -172,7 +173,7 @@ impl<'a> Block<'a> {
     #[inline]
     pub fn len(&self) -> usize {
         match &self.0 {
-            Origin::Leased(lease) => lease.len(),
+            Origin::Pooled(block) => block.len(),
             Origin::Bumped { len, .. } => *len,
         }
     }
@@ -186,7 +187,7 @@ impl<'a> Block<'a> {
     #[inline]
     pub fn residency(&self) -> Residency {
         match &self.0 {
-            Origin::Leased(lease) => lease.residency(),
+            Origin::Pooled(block) => block.residency(),
             Origin::Bumped { .. } => Residency::Pageable,
         }
     }
@@ -194,7 +195,7 @@ impl<'a> Block<'a> {
     /// The block's owner, tag and sizes.
     pub fn allocation(&self) -> Allocation {
         match self.0 {
-            Origin::Leased(ref lease) => lease.describe(),
+            Origin::Pooled(ref block) => block.describe(),
             Origin::Bumped { address, len, padding, tag, worker } => Allocation {
                 address: address as u64,
                 requested_bytes: len,
@@ -217,7 +218,7 @@ impl<'a> Block<'a> {
     /// If the stream is another backend's. Also if the driver fails, and the block is then never reused.
     pub fn record_stream<'s>(&self, stream: impl Into<StreamToken<'s>>) -> Result<()> {
         match &self.0 {
-            Origin::Leased(lease) => record_stream(lease, stream.into().0),
+            Origin::Pooled(block) => record_stream(block, stream.into().0),
             Origin::Bumped { .. } => Ok(()),
         }
     }
@@ -232,25 +233,25 @@ impl<'a> Block<'a> {
     /// As for [`record_stream`](Self::record_stream). The block is then never reused.
     pub fn free_on<'s>(self, stream: impl Into<StreamToken<'s>>) -> Result<()> {
         let recorded = self.record_stream(stream);
-        if let Origin::Leased(Held::Owned(lease)) = &self.0 {
-            lease.leave_home();
+        if let Origin::Pooled(Held::Owned(block)) = &self.0 {
+            block.leave_home();
             if recorded.is_err() {
-                lease.lose_track();
+                block.lose_track();
             }
         }
         recorded
     }
 }
 
-pub(crate) fn record_stream(lease: &RawBlock, stream: &dyn AnyStream) -> Result<()> {
-    let Some(driver) = &lease.shared().driver else { return Ok(()) };
+pub(crate) fn record_stream(block: &RawBlock, stream: &dyn AnyStream) -> Result<()> {
+    let Some(driver) = &block.shared().driver else { return Ok(()) };
     let raw = driver.identify(stream.stream())?;
     let intent = Intent::Unordered;
     let recorded = match stream.kind() {
-        StreamKind::Borrowed => queue_fenced(&**driver, raw, [Some((lease, intent))], || Ok(())),
-        _ => lease.begin(Use { stream: raw, intent, tracking: Tracking::Lazy(stream) }).map(drop),
+        StreamKind::Borrowed => queue_fenced(&**driver, raw, [Some((block, intent))], || Ok(())),
+        _ => block.begin(Use { stream: raw, intent, tracking: Tracking::Lazy(stream) }).map(drop),
     };
-    recorded.inspect_err(|_| lease.lose_track())
+    recorded.inspect_err(|_| block.lose_track())
 }
 
 impl fmt::Debug for Block<'_> {

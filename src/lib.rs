@@ -65,11 +65,16 @@ mod allocator;
 mod arena;
 mod backend;
 mod buffer;
+mod bump;
+mod cache;
+mod copy;
+mod debug;
 mod error;
 mod heap;
 mod interop;
 mod list;
 mod order;
+mod policy;
 mod pool;
 mod process;
 mod range;
@@ -81,7 +86,6 @@ mod size;
 mod stats;
 mod store;
 mod sync;
-mod watch;
 
 /// The version of cudarc whose types this crate takes.
 pub use cudarc;
@@ -120,6 +124,10 @@ pub mod __sim {
         Mark, Position, Recording, Role, State, StreamName, Work,
     };
 }
+
+/// For this project's tests. It is not public API.
+#[doc(hidden)]
+pub use pool::validate as __validate;
 
 /// Runs the manual's examples as tests.
 #[cfg(doctest)]

@@ -44,7 +44,7 @@ pub struct Request<'s> {
     pub(crate) tag: Option<&'static str>,
     pub(crate) write_combined: bool,
     pub(crate) or_pageable: bool,
-    /// The worker's number in the pool's roster, or 0.
+    /// The number of the worker's name, or 0.
     pub(crate) worker: u32,
 }
 

@@ -1,11 +1,11 @@
 //! Every lock and atomic in the crate, so that `--cfg loom` can swap in the model checker's.
 
 #[cfg(not(loom))]
-mod backoff;
-#[cfg(not(loom))]
-mod seat;
+mod bias;
 #[cfg(not(loom))]
 mod spin;
+#[cfg(not(loom))]
+mod spin_wait;
 
 use std::time::Duration;
 
@@ -13,8 +13,8 @@ pub(crate) use std::sync::atomic::Ordering;
 
 #[cfg(not(loom))]
 pub(crate) use {
+    bias::{prepare_bias, take_bias_slot},
     parking_lot::{Mutex, MutexGuard},
-    seat::{prepare_seats, take_seat},
     spin::{SpinGuard, SpinLock},
     std::sync::OnceLock,
     std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize},
@@ -28,7 +28,7 @@ pub(crate) use {
     loom::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize},
     loom::thread_local,
     modelled::{
-        Mutex, Mutex as SpinLock, OnceLock, no_seats as prepare_seats, no_seats as take_seat,
+        Mutex, Mutex as SpinLock, OnceLock, no_bias as prepare_bias, no_bias as take_bias_slot,
     },
 };
 
@@ -93,7 +93,7 @@ pub(crate) fn linger(time: Duration) {
 mod modelled {
     use super::{AtomicBool, MutexGuard, Ordering};
 
-    pub(crate) fn no_seats() {}
+    pub(crate) fn no_bias() {}
 
     #[derive(Default)]
     pub(crate) struct Mutex<T>(loom::sync::Mutex<T>);

@@ -1,4 +1,4 @@
-//! Loom models of the lanes' lock, which the pool's own models replace with a mutex.
+//! Loom models of the caches' lock, which the pool's own models replace with a mutex.
 //!
 //! `membarrier` and its light counterpart are modelled as the two full barriers that they amount to.
 #![cfg(loom)]
@@ -14,7 +14,7 @@ use loom::thread;
 
 use spin::SpinLock;
 
-mod backoff {
+mod spin_wait {
     pub fn wait_until(mut is_over: impl FnMut() -> bool) {
         while !is_over() {
             loom::thread::yield_now();
@@ -22,23 +22,23 @@ mod backoff {
     }
 }
 
-mod seat {
+mod bias {
     use std::cell::Cell;
 
     use loom::sync::atomic::{AtomicUsize, Ordering, fence};
 
     #[derive(Default)]
-    pub struct Seat {
+    pub struct BiasSlot {
         pub inside: AtomicUsize,
     }
 
-    loom::thread_local!(static MINE: Cell<Option<&'static Seat>> = Cell::new(None));
+    loom::thread_local!(static MINE: Cell<Option<&'static BiasSlot>> = Cell::new(None));
 
     pub fn take() {
         MINE.with(|mine| mine.set(Some(Box::leak(Box::default()))));
     }
 
-    pub fn mine() -> Option<&'static Seat> {
+    pub fn mine() -> Option<&'static BiasSlot> {
         MINE.with(Cell::get)
     }
 
@@ -72,12 +72,12 @@ impl Count {
 
 type Lock = Arc<SpinLock<Count>>;
 
-/// A lock that favours this thread.
-fn favouring() -> Lock {
+/// A lock that is biased to this thread.
+fn biasing() -> Lock {
     let lock = Lock::default();
     (0..2).for_each(|_| drop(lock.lock()));
     let guard = lock.lock();
-    assert_ne!(seat::mine().unwrap().inside.load(Ordering::Relaxed), 0, "it took the latch");
+    assert_ne!(bias::mine().unwrap().inside.load(Ordering::Relaxed), 0, "it took the latch");
     drop(guard);
     lock
 }
@@ -91,17 +91,17 @@ fn model(run: fn()) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = Some(3);
     builder.check(move || {
-        seat::take();
+        bias::take();
         run();
     });
 }
 
 #[test]
-fn the_favourite_against_a_thread_that_then_earns_the_favour() {
+fn the_owner_against_a_thread_that_then_earns_the_bias() {
     model(|| {
-        let lock = favouring();
+        let lock = biasing();
         let other = spawn(&lock, |lock| {
-            seat::take();
+            bias::take();
             (0..4).for_each(|_| lock.lock().increment());
         });
         (0..2).for_each(|_| lock.lock().increment());
@@ -111,9 +111,9 @@ fn the_favourite_against_a_thread_that_then_earns_the_favour() {
 }
 
 #[test]
-fn the_favourite_against_a_try_and_then_a_wait() {
+fn the_owner_against_a_try_and_then_a_wait() {
     model(|| {
-        let lock = favouring();
+        let lock = biasing();
         let other = spawn(&lock, |lock| {
             let tried = lock.try_lock().map(|count| count.increment()).is_some();
             lock.lock().increment();
@@ -126,9 +126,9 @@ fn the_favourite_against_a_try_and_then_a_wait() {
 }
 
 #[test]
-fn a_favourite_that_holds_two_locks() {
+fn an_owner_that_holds_two_locks() {
     model(|| {
-        let (outer, inner) = (favouring(), favouring());
+        let (outer, inner) = (biasing(), biasing());
         let locks = [outer.clone(), inner.clone()];
         let other = thread::spawn(move || locks.iter().for_each(|lock| lock.lock().increment()));
         let held = outer.lock();

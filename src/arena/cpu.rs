@@ -7,14 +7,16 @@ use std::sync::Arc;
 
 use bytemuck::Zeroable;
 
-use super::bump::{Arena, Bumper, Mark};
 use super::{Brand, OnExit};
 use crate::allocator::{Allocator, Block, Origin};
+use crate::backend::Backend;
 use crate::buffer::Values;
+use crate::bump::{Arena, Bumper, Mark};
 use crate::error::{Error, Result};
-use crate::pool::HostPool;
+use crate::pool::{HostPool, Pool};
+use crate::process::ForkEpoch;
 use crate::request::{Access, Request};
-use crate::store::{Enrolment, Shared};
+use crate::store::WorkerName;
 
 /// One CPU worker's scratch arena, of pageable memory. It is `Send`, but not `Sync`.
 ///
@@ -51,17 +53,29 @@ struct Active {
     arena: Arc<Arena>,
     /// The arena's place among the pool's, unless the pool was inherited through a fork.
     place: Option<usize>,
-    enrolment: Enrolment,
+    name: WorkerName,
     pool: HostPool,
-    /// The pool's, two pointers nearer.
-    shared: Arc<Shared>,
+    /// The pool's, some pointers nearer.
+    fork_epoch: ForkEpoch,
+}
+
+impl HostPool {
+    /// A scratch arena for one CPU worker. It holds nothing until it is first used.
+    #[must_use]
+    pub fn worker(&self, name: impl Into<Arc<str>>) -> CpuWorker {
+        CpuWorker { name: name.into(), active: None, pool: self.clone(), not_sync: PhantomData }
+    }
+}
+
+impl<B: Backend> Pool<B> {
+    /// A scratch arena of pageable memory. It holds nothing until it is first used.
+    #[must_use]
+    pub fn cpu_worker(&self, name: impl Into<Arc<str>>) -> CpuWorker {
+        self.host().worker(name)
+    }
 }
 
 impl CpuWorker {
-    pub(crate) fn new(pool: HostPool, name: Arc<str>) -> Self {
-        Self { name, active: None, pool, not_sync: PhantomData }
-    }
-
     /// The name that the worker was given.
     pub fn name(&self) -> &str {
         &self.name
@@ -72,7 +86,7 @@ impl CpuWorker {
     pub fn scope<R>(&mut self, task: impl for<'s> FnOnce(&mut CpuScope<'s>) -> R) -> R {
         let Self { name, active, pool, .. } = self;
         let active = match active {
-            Some(active) if !active.shared.fork_epoch.is_inherited() => active,
+            Some(active) if !active.fork_epoch.is_inherited() => active,
             _ => Active::start(active, pool, name),
         };
         let _in_use = active.arena.in_use.lock();
@@ -87,11 +101,12 @@ impl Active {
         // After a fork, a thread that was left behind may hold the old arena's locks.
         std::mem::forget(slot.take_if(|active| active.place.is_some()));
         slot.get_or_insert_with(|| {
-            let (shared, arena) = (pool.store().shared(), Arc::new(Arena::new(name.clone())));
+            let shared = pool.store().shared();
+            let arena = Arc::new(Arena::new(name.clone(), shared.totals.clone()));
             let place =
                 (!shared.fork_epoch.is_inherited()).then(|| pool.arenas().add(arena.clone()));
-            let enrolment = shared.roster.enrol(name, shared.fork_epoch);
-            Self { arena, place, enrolment, pool: pool.clone(), shared: shared.clone() }
+            let name = shared.worker_names.add(name, shared.fork_epoch);
+            Self { arena, place, name, pool: pool.clone(), fork_epoch: shared.fork_epoch }
         })
     }
 
@@ -101,7 +116,8 @@ impl Active {
     }
 
     fn place(&self, request: Request) -> Result<usize> {
-        self.arena.bump_slowly(&self.pool, &Request { worker: self.enrolment.number, ..request })
+        let request = Request { worker: self.name.number, ..request };
+        self.arena.bump_slowly(self.pool.store(), self.pool.default_tag(), &request)
     }
 }
 
@@ -193,12 +209,12 @@ impl<'s> CpuScope<'s> {
 
     #[inline(always)]
     fn run<R>(mut self, mark: Option<&Mark>, task: impl FnOnce(&mut Self) -> R) -> R {
-        let (arena, owner) = (self.bumper.arena, self.owner);
+        let arena = self.bumper.arena;
         // Only for a panic, since the compiler would not inline the fast rewind into a destructor.
-        let unwinding = OnExit(move || arena.rewind_slowly(mark, &owner.shared.totals));
+        let unwinding = OnExit(move || arena.rewind_slowly(mark));
         let result = task(&mut self);
         std::mem::forget(unwinding);
-        arena.rewind(mark, &owner.shared.totals);
+        arena.rewind(mark);
         result
     }
 

@@ -18,7 +18,7 @@ use crate::backend::cuda::Cuda;
 use crate::error::Result;
 use crate::pool::{DeviceAllocator, PinnedAllocator, Pool};
 use crate::request::Request;
-use crate::store::{Enrolment, RawBlock};
+use crate::store::{RawBlock, WorkerName};
 
 /// One GPU worker's scratch arena, of device memory and pinned staging. It is `Send`, but not `Sync`.
 ///
@@ -53,17 +53,22 @@ use crate::store::{Enrolment, RawBlock};
 pub struct GpuWorker<B: Backend = Cuda> {
     name: Arc<str>,
     stream: Arc<B::Stream>,
-    leases: BlockStack,
+    blocks: BlockStack,
     /// From the first scope on.
-    enrolment: Option<Enrolment>,
+    listed: Option<WorkerName>,
     pool: Pool<B>,
 }
 
-impl<B: Backend> GpuWorker<B> {
-    pub(crate) fn new(pool: Pool<B>, name: Arc<str>, stream: Arc<B::Stream>) -> Self {
-        Self { name, stream, leases: BlockStack::default(), enrolment: None, pool }
+impl<B: Backend> Pool<B> {
+    /// A scratch arena of device memory on `stream`, and of pinned staging.
+    #[must_use]
+    pub fn gpu_worker(&self, name: impl Into<Arc<str>>, stream: &Arc<B::Stream>) -> GpuWorker<B> {
+        let (name, stream, pool) = (name.into(), stream.clone(), self.clone());
+        GpuWorker { name, stream, blocks: BlockStack::default(), listed: None, pool }
     }
+}
 
+impl<B: Backend> GpuWorker<B> {
     /// The name that the worker was given.
     pub fn name(&self) -> &str {
         &self.name
@@ -77,14 +82,14 @@ impl<B: Backend> GpuWorker<B> {
     /// Runs `task` with scratch that is all freed when it returns or panics.
     pub fn scope<R>(&mut self, task: impl for<'s> FnOnce(&mut GpuScope<'s, B>) -> R) -> R {
         let shared = self.pool.host().store().shared();
-        self.enrolment.get_or_insert_with(|| shared.roster.enrol(&self.name, shared.fork_epoch));
+        self.listed.get_or_insert_with(|| shared.worker_names.add(&self.name, shared.fork_epoch));
         self.run(task)
     }
 
     fn run<R>(&self, task: impl for<'s> FnOnce(&mut GpuScope<'s, B>) -> R) -> R {
-        let mark = self.leases.len.get();
-        // SAFETY: `task` must work for every `'s`, so nothing that borrows its leases outlives it.
-        let _rewind = OnExit(|| unsafe { self.leases.truncate(mark) });
+        let mark = self.blocks.len.get();
+        // SAFETY: `task` must work for every `'s`, so nothing that borrows its blocks outlives it.
+        let _rewind = OnExit(|| unsafe { self.blocks.truncate(mark) });
         task(&mut GpuScope { worker: self, brand: PhantomData })
     }
 }
@@ -130,9 +135,9 @@ impl<'s, B: Backend> GpuScope<'s, B> {
 impl<'s, B: Backend> Allocator<'s> for GpuScope<'s, B> {
     #[inline]
     fn allocate(&self, request: Request<'_>) -> Result<Block<'s>> {
-        let worker = self.worker.enrolment.as_ref().map_or(0, |enrolment| enrolment.number);
-        let lease = self.worker.pool.lease(&Request { worker, ..request })?;
-        Ok(Block(Origin::Leased(Held::Lent(self.worker.leases.push(lease)))))
+        let worker = self.worker.listed.as_ref().map_or(0, |listed| listed.number);
+        let block = self.worker.pool.allocate_raw(&Request { worker, ..request })?;
+        Ok(Block(Origin::Pooled(Held::Lent(self.worker.blocks.push(block)))))
     }
 }
 
@@ -142,7 +147,7 @@ impl<B: Backend> fmt::Debug for GpuScope<'_, B> {
     }
 }
 
-/// A stack of leases that stay where they are while it grows. The first `len` cells are filled. The
+/// A stack of blocks that stay where they are while it grows. The first `len` cells are filled. The
 /// cells are kept for later scopes, so a warm one calls no `malloc`.
 #[derive(Default)]
 struct BlockStack {
@@ -154,19 +159,19 @@ struct BlockStack {
 unsafe impl Send for BlockStack {}
 
 impl BlockStack {
-    fn push(&self, lease: RawBlock) -> &RawBlock {
+    fn push(&self, block: RawBlock) -> &RawBlock {
         let (mut cells, len) = (self.cells.borrow_mut(), self.len.get());
         if len == cells.len() {
             cells.push(NonNull::from(Box::leak(Box::new_uninit())));
         }
         self.len.set(len + 1);
         // SAFETY: the cell is empty, so nothing refers to it. Only `truncate` empties it again.
-        unsafe { cells[len].as_mut() }.write(lease)
+        unsafe { cells[len].as_mut() }.write(block)
     }
 
     /// # Safety
     ///
-    /// Nothing refers to the leases from `len` on.
+    /// Nothing refers to the blocks from `len` on.
     unsafe fn truncate(&self, len: usize) {
         for place in (len..self.len.replace(len)).rev() {
             let mut cell = self.cells.borrow()[place];

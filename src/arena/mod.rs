@@ -1,12 +1,10 @@
 //! Scratch memory that lasts for one scope of one worker.
 
-mod bump;
 mod cpu;
 mod gpu;
 
 use std::marker::PhantomData;
 
-pub(crate) use bump::Arenas;
 pub use cpu::{CpuScope, CpuWorker};
 pub use gpu::{GpuScope, GpuWorker};
 

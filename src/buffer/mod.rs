@@ -5,12 +5,9 @@ mod host;
 mod owned;
 mod pinned;
 mod pitched;
-mod queue;
-mod staging;
 mod transfer;
 mod transfer_rows;
 mod view;
-mod watcher;
 
 use std::marker::PhantomData;
 
@@ -19,7 +16,6 @@ pub use host::HostBuffer;
 pub use owned::Transfer;
 pub use pinned::{PinnedArray, PinnedBuffer, PinnedRead, PinnedWrite};
 pub use pitched::{PitchedArray, PitchedBuffer, PitchedView};
-pub(crate) use staging::WORTH_STAGING;
 pub(crate) use view::Span;
 pub use view::{DeviceView, OnStream};
 

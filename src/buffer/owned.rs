@@ -7,10 +7,9 @@ use std::task::{Context, Poll};
 
 use cudarc::driver::DeviceRepr;
 
-use super::queue::Queue;
-use super::watcher::Watch;
 use super::{DeviceArray, PinnedArray};
 use crate::backend::{Backend, Fence, StreamToken, about_to_poll};
+use crate::copy::{Queue, WakeUp};
 #[cfg(doc)]
 use crate::error::Error;
 use crate::error::Result;
@@ -44,7 +43,7 @@ pub struct Transfer<S, D> {
     buffers: Option<(S, D)>,
     device_side: fn(&(S, D)) -> &RawBlock,
     fence: Fence,
-    watch: Option<Watch>,
+    wake_up: Option<WakeUp>,
 }
 
 impl<'h, 'd, T: DeviceRepr, B: Backend> Transfer<PinnedArray<'h, T, B>, DeviceArray<'d, T, B>> {
@@ -59,9 +58,9 @@ impl<'h, 'd, T: DeviceRepr, B: Backend> Transfer<PinnedArray<'h, T, B>, DeviceAr
         mut to: DeviceArray<'d, T, B>,
         stream: &Arc<B::Stream>,
     ) -> Result<Self> {
-        let fence = Queue::new(&to.span, stream)?.fence()?;
+        let fence = Queue::new(&to.span.block, stream)?.fence()?;
         to.upload(&from, stream)?;
-        Queue::new(&to.span, stream)?.record(&fence)?;
+        Queue::new(&to.span.block, stream)?.record(&fence)?;
         Ok(Self::new((from, to), |(_, to)| &to.span.block, fence))
     }
 }
@@ -77,7 +76,7 @@ impl<'h, 'd, T: DeviceRepr, B: Backend> Transfer<DeviceArray<'d, T, B>, PinnedAr
         mut to: PinnedArray<'h, T, B>,
         stream: &Arc<B::Stream>,
     ) -> Result<Self> {
-        let queue = Queue::new(&from.span, stream)?;
+        let queue = Queue::new(&from.span.block, stream)?;
         let fence = queue.fence()?;
         from.download(&mut to, stream)?;
         queue.record(&fence)?;
@@ -87,7 +86,7 @@ impl<'h, 'd, T: DeviceRepr, B: Backend> Transfer<DeviceArray<'d, T, B>, PinnedAr
 
 impl<S, D> Transfer<S, D> {
     fn new(buffers: (S, D), device_side: fn(&(S, D)) -> &RawBlock, fence: Fence) -> Self {
-        Self { buffers: Some(buffers), device_side, fence, watch: None }
+        Self { buffers: Some(buffers), device_side, fence, wake_up: None }
     }
 
     /// Whether the copy has finished. It does not block.
@@ -146,7 +145,7 @@ impl<S, D> Transfer<S, D> {
     }
 
     fn take(&mut self) -> (S, D) {
-        self.watch = None;
+        self.wake_up = None;
         self.buffers.take().expect("the transfer has given its buffers back already")
     }
 }
@@ -160,7 +159,7 @@ impl<S, D> Future for Transfer<S, D> {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         match self.is_done() {
             Ok(false) => {
-                self.watch = Some(Watch::new(self.fence.clone(), context.waker().clone()));
+                self.wake_up = Some(WakeUp::new(self.fence.clone(), context.waker().clone()));
                 Poll::Pending
             }
             outcome => {

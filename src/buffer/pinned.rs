@@ -9,6 +9,7 @@ use super::Values;
 use crate::allocator::{Held, record_stream};
 use crate::backend::Backend;
 use crate::backend::cuda::Cuda;
+use crate::copy::Side;
 use crate::error::Result;
 use crate::order::Intent;
 use crate::residency::Residency;
@@ -43,6 +44,10 @@ impl<'a, T, B: Backend> PinnedArray<'a, T, B> {
     #[inline]
     pub(crate) fn values(&self) -> Values<T> {
         Values::new(self.block.address(), self.len)
+    }
+
+    pub(super) fn side(&self, intent: Intent) -> Side<'_> {
+        Side::in_block(&self.block, self.block.address(), intent)
     }
 
     /// Waits for the transfers into the buffer, and gives its values.

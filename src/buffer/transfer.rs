@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use cudarc::driver::{DeviceRepr, ValidAsZeroBits};
 
-use super::queue::{Queue, Side};
 use super::{DeviceArray, DeviceView, PinnedArray};
 use crate::backend::{Backend, Shape};
+use crate::copy::{Queue, Side};
 use crate::error::{Error, Result};
 use crate::order::Intent;
 
@@ -22,7 +22,7 @@ impl<T: DeviceRepr, B: Backend> DeviceArray<'_, T, B> {
     {
         let (intent, shape) = (self.view.span.write_intent(), Shape::line(self.num_bytes()));
         // SAFETY: the shape is the array's own, and the array is borrowed exclusively.
-        unsafe { Queue::new(&self.span, stream)?.zero(Side::device(self, intent), shape) }
+        unsafe { Queue::new(&self.span.block, stream)?.zero(self.span.side(intent), shape) }
     }
 
     /// Queues a copy from pinned memory on `stream`, and returns at once. Either buffer may be dropped
@@ -34,7 +34,7 @@ impl<T: DeviceRepr, B: Backend> DeviceArray<'_, T, B> {
     pub fn upload(&mut self, from: &PinnedArray<T, B>, stream: &Arc<B::Stream>) -> Result<()> {
         same_length(from.len(), self.len())?;
         let intent = self.view.span.write_intent();
-        let (to, from) = (Side::device(self, intent), Side::pinned(from, Intent::Read));
+        let (to, from) = (self.span.side(intent), from.side(Intent::Read));
         // SAFETY: the lengths are equal, and the destination is borrowed exclusively.
         unsafe { self.copy(to, from, stream) }
     }
@@ -47,7 +47,7 @@ impl<T: DeviceRepr, B: Backend> DeviceArray<'_, T, B> {
     pub fn copy_from(&mut self, from: &DeviceView<T, B>, stream: &Arc<B::Stream>) -> Result<()> {
         same_length(from.len(), self.len())?;
         let intent = self.view.span.write_intent();
-        let (to, from) = (Side::device(self, intent), Side::device(from, Intent::Read));
+        let (to, from) = (self.span.side(intent), from.span.side(Intent::Read));
         // SAFETY: the lengths are equal, and the destination is borrowed exclusively.
         unsafe { self.copy(to, from, stream) }
     }
@@ -66,7 +66,7 @@ impl<T: DeviceRepr, B: Backend> DeviceArray<'_, T, B> {
         let intent = self.view.span.write_intent();
         let from = Side::slice(from.as_ptr().expose_provenance());
         // SAFETY: the lengths are equal, and the destination is borrowed exclusively.
-        unsafe { self.copy(Side::device(self, intent), from, stream) }
+        unsafe { self.copy(self.span.side(intent), from, stream) }
     }
 }
 
@@ -79,7 +79,7 @@ impl<T: DeviceRepr, B: Backend> DeviceView<'_, T, B> {
     /// [`Error::LengthMismatch`], or the driver's failure.
     pub fn download(&self, to: &mut PinnedArray<T, B>, stream: &Arc<B::Stream>) -> Result<()> {
         same_length(self.len(), to.len())?;
-        let (to, from) = (Side::pinned(to, Intent::Exclusive), Side::device(self, Intent::Read));
+        let (to, from) = (to.side(Intent::Exclusive), self.span.side(Intent::Read));
         // SAFETY: the lengths are equal, and the destination is borrowed exclusively.
         unsafe { self.copy(to, from, stream) }
     }
@@ -94,7 +94,7 @@ impl<T: DeviceRepr, B: Backend> DeviceView<'_, T, B> {
         same_length(self.len(), to.len())?;
         let to = Side::slice(to.as_mut_ptr().expose_provenance());
         // SAFETY: the lengths are equal, and the destination is borrowed exclusively.
-        unsafe { self.copy(to, Side::device(self, Intent::Read), stream) }
+        unsafe { self.copy(to, self.span.side(Intent::Read), stream) }
     }
 
     /// The values, once the work that writes them has run. The copy is on the home stream.
@@ -107,7 +107,7 @@ impl<T: DeviceRepr, B: Backend> DeviceView<'_, T, B> {
         let to = Side::slice(values.as_mut_ptr().expose_provenance());
         // SAFETY: the vector is ours and has room for the values, and the copy writes them all.
         unsafe {
-            self.copy(to, Side::device(self, Intent::Read), self.stream())?;
+            self.copy(to, self.span.side(Intent::Read), self.stream())?;
             values.set_len(self.len());
         }
         Ok(values)
@@ -118,7 +118,9 @@ impl<T: DeviceRepr, B: Backend> DeviceView<'_, T, B> {
     /// One side is this view, the other is as long, and the destination is borrowed exclusively.
     unsafe fn copy(&self, to: Side, from: Side, stream: &Arc<B::Stream>) -> Result<()> {
         // SAFETY: the caller's promises include this call's.
-        unsafe { Queue::new(&self.span, stream)?.copy(to, from, Shape::line(self.num_bytes())) }
+        unsafe {
+            Queue::new(&self.span.block, stream)?.copy(to, from, Shape::line(self.num_bytes()))
+        }
     }
 }
 

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use cudarc::driver::{DeviceRepr, ValidAsZeroBits};
 
-use super::queue::{Queue, Side};
 use super::{PinnedArray, PitchedArray, PitchedView};
 use crate::backend::{Backend, Shape};
+use crate::copy::{Queue, Side};
 use crate::error::{Error, Result};
 use crate::order::Intent;
 
@@ -22,7 +22,7 @@ impl<T: DeviceRepr, B: Backend> PitchedArray<'_, T, B> {
     {
         let intent = self.write_intent();
         // SAFETY: the shape is the array's own, and the array is borrowed exclusively.
-        unsafe { Queue::new(&self.bytes.span, stream)?.zero(self.side(intent), self.shape()) }
+        unsafe { Queue::new(&self.bytes.span.block, stream)?.zero(self.side(intent), self.shape()) }
     }
 
     /// As [`DeviceArray::upload`](super::DeviceArray::upload), from rows that start `stride` **values**
@@ -37,7 +37,7 @@ impl<T: DeviceRepr, B: Backend> PitchedArray<'_, T, B> {
         stride: usize,
         stream: &Arc<B::Stream>,
     ) -> Result<()> {
-        let from = Side::pinned(from, Intent::Read).pitch(self.host_pitch(from.len(), stride)?);
+        let from = from.side(Intent::Read).pitch(self.host_pitch(from.len(), stride)?);
         let intent = self.write_intent();
         // SAFETY: the source has the rows, and the destination is borrowed exclusively.
         unsafe { self.copy(self.side(intent), from, stream) }
@@ -99,7 +99,7 @@ impl<T: DeviceRepr, B: Backend> PitchedView<'_, T, B> {
         stride: usize,
         stream: &Arc<B::Stream>,
     ) -> Result<()> {
-        let to = Side::pinned(to, Intent::Exclusive).pitch(self.host_pitch(to.len(), stride)?);
+        let to = to.side(Intent::Exclusive).pitch(self.host_pitch(to.len(), stride)?);
         // SAFETY: the destination has the rows, and is borrowed exclusively.
         unsafe { self.copy(to, self.side(Intent::Read), stream) }
     }
@@ -147,7 +147,7 @@ impl<T: DeviceRepr, B: Backend> PitchedView<'_, T, B> {
     }
 
     fn side(&self, intent: Intent) -> Side<'_> {
-        Side::device(&self.bytes, intent).pitch(self.pitch())
+        self.bytes.span.side(intent).pitch(self.pitch())
     }
 
     /// The pitch of rows like this view's in `len` values, if they fit.
@@ -173,6 +173,6 @@ impl<T: DeviceRepr, B: Backend> PitchedView<'_, T, B> {
     /// One side is this view, the other has rows like it, and the destination is borrowed exclusively.
     unsafe fn copy(&self, to: Side, from: Side, stream: &Arc<B::Stream>) -> Result<()> {
         // SAFETY: the caller's promises include this call's.
-        unsafe { Queue::new(&self.bytes.span, stream)?.copy(to, from, self.shape()) }
+        unsafe { Queue::new(&self.bytes.span.block, stream)?.copy(to, from, self.shape()) }
     }
 }

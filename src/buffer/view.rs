@@ -12,6 +12,7 @@ use once_cell::race::OnceBox;
 use crate::allocator::{Held, record_stream};
 use crate::backend::Backend;
 use crate::backend::cuda::Cuda;
+use crate::copy::Side;
 use crate::error::Result;
 use crate::order::{Intent, Timeline, Tracking, Use};
 use crate::residency::Residency;
@@ -53,6 +54,10 @@ impl<'a> Span<'a> {
 
     pub(crate) fn stream<S: 'static>(&self) -> &Arc<S> {
         self.home().stream.downcast().expect("a pool takes only its backend's streams")
+    }
+
+    pub(super) fn side(&self, intent: Intent) -> Side<'_> {
+        Side::in_block(&self.block, self.address as usize, intent)
     }
 
     /// Starts a write through `&mut`, which also ends any launch's borrow.

@@ -28,6 +28,10 @@ impl Aliases {
         self.mapped.is_empty()
     }
 
+    pub(super) fn addresses(&self) -> impl Iterator<Item = Extent> {
+        self.mapped.iter().map(|&(_, addresses)| addresses)
+    }
+
     /// Whether the driver would keep this page's memory, even if it were released.
     pub(super) fn holds(&self, page: &Page) -> bool {
         let lowest = (page.0, Extent { start: 0, len: 0, region: 0 });

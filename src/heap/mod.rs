@@ -1,57 +1,33 @@
 //! One kind of memory, as pages behind a large address range, or as fixed segments.
 //!
-//! The heap has two halves with a lock each, so that no slow call holds up a warm request. [`Stock`]
-//! is the mapped memory that nobody holds. [`Backing`] makes the driver calls.
+//! The heap has two halves with a lock each, so that no slow call holds up a warm request. The
+//! [`FreeList`] is the mapped memory that nobody holds. [`Backing`] makes the driver calls.
 #![forbid(unsafe_code)]
 
 mod aliases;
 mod backing;
+mod free_list;
+mod page_table;
 mod plan;
 mod region;
+mod segments;
+mod supply;
 
 pub(crate) use backing::Backing;
-pub(crate) use plan::{Plan, subtract};
+pub(crate) use free_list::FreeList;
+pub(crate) use plan::{Plan, Wanted, subtract};
 pub(crate) use region::Zone;
+pub use supply::HeapMode;
 
 use crate::backend::Source;
-use crate::range::{Extent, Ranges};
-use crate::sync::{AtomicU64, AtomicUsize, Mutex, MutexGuard, Ordering};
-
-/// The size of a page of host memory, and of the smallest page that any device maps.
-pub(crate) const BASE_PAGE: usize = 2 << 20;
-/// Larger pages map four times as fast, and the GPU copies within them a tenth faster. They also
-/// strand more memory beside each live block, so only a large device with no limit has them.
-pub(crate) const LARGE_PAGE: usize = 8 << 20;
-
-/// How a pool gets device and pinned memory from the driver.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize), serde(rename_all = "snake_case"))]
-#[non_exhaustive]
-pub enum HeapMode {
-    /// Pages where a trial mapping works and the limit holds at least one, otherwise segments.
-    #[default]
-    Auto,
-    /// Pages mapped into one address range. Growing and trimming stall no other thread, and idle
-    /// pages can move to where they are needed.
-    Pages,
-    /// Fixed segments from `cuMemAlloc` and `cuMemHostAlloc`, as legacy IPC handles need. Memory
-    /// goes back only as whole segments, and the driver waits for the whole GPU when it does.
-    Segments,
-}
+use crate::stats::Usage;
+use crate::sync::{Mutex, MutexGuard};
+use supply::Supply;
 
 pub(crate) struct Heap {
-    source: Box<dyn Source>,
-    pub mode: HeapMode,
-    pub page: usize,
-    pub limit: Option<usize>,
-    pub stock: Mutex<Stock>,
+    supply: Supply,
+    free_list: Mutex<FreeList>,
     state: Mutex<backing::State>,
-    /// Written only under the lock of `state`, like the three below.
-    reserved: AtomicUsize,
-    peak_reserved: AtomicUsize,
-    /// Reserved bytes that the driver would not take back, or would not unmap.
-    stuck: AtomicUsize,
-    page_moves: AtomicU64,
 }
 
 impl Heap {
@@ -62,83 +38,52 @@ impl Heap {
         page: usize,
         limit: Option<usize>,
     ) -> Self {
-        let (stock, state, reserved, peak_reserved, stuck, page_moves) = Default::default();
-        Self { source, mode, page, limit, stock, state, reserved, peak_reserved, stuck, page_moves }
+        let supply = Supply::new(source, mode, page, limit);
+        Self { supply, free_list: Mutex::default(), state: Mutex::default() }
+    }
+
+    pub(crate) fn mode(&self) -> HeapMode {
+        self.supply.mode
+    }
+
+    pub(crate) fn page(&self) -> usize {
+        self.supply.page
+    }
+
+    pub(crate) fn limit(&self) -> Option<usize> {
+        self.supply.limit
     }
 
     /// The most that can be reserved.
     pub(crate) fn ceiling(&self) -> usize {
-        self.limit.unwrap_or(usize::MAX).min(self.source.capacity())
+        self.supply.ceiling()
     }
 
     pub(crate) fn reserved(&self) -> usize {
-        self.reserved.load(Ordering::Relaxed)
+        self.supply.reserved()
     }
 
+    /// Reserved bytes that can be neither used nor returned.
     pub(crate) fn stuck(&self) -> usize {
-        self.stuck.load(Ordering::Relaxed)
+        self.supply.stuck()
     }
 
-    /// Adds the heap's figures to those of the lanes.
-    pub(crate) fn tally(&self, usage: &mut crate::stats::Usage) {
-        usage.cached_bytes += self.stock.lock().bytes();
-        usage.pending_bytes += self.stuck();
-        usage.reserved_bytes = self.reserved();
-        usage.peak_reserved_bytes = self.peak_reserved.load(Ordering::Relaxed);
-        usage.page_moves = self.page_moves.load(Ordering::Relaxed);
-        usage.limit_bytes = self.limit;
+    /// Adds the heap's figures to those of the caches.
+    pub(crate) fn add_usage(&self, usage: &mut Usage) {
+        usage.cached_bytes += self.free_list().bytes();
+        self.supply.add_usage(usage);
+    }
+
+    pub(crate) fn free_list(&self) -> MutexGuard<'_, FreeList> {
+        self.free_list.lock()
     }
 
     /// Waits for any other thread that is growing or trimming the heap.
     pub(crate) fn backing(&self) -> Backing<'_> {
-        self.with_state(self.state.lock())
+        Backing::new(&self.supply, &self.free_list, self.state.lock())
     }
 
     pub(crate) fn try_backing(&self) -> Option<Backing<'_>> {
-        self.state.try_lock().map(|state| self.with_state(state))
-    }
-
-    fn with_state<'a>(&'a self, state: MutexGuard<'a, backing::State>) -> Backing<'a> {
-        Backing { heap: self, state, exhausted: false, allowance: usize::MAX }
-    }
-}
-
-/// Mapped memory that no lane holds and no queued work can touch.
-#[derive(Default)]
-pub(crate) struct Stock {
-    zones: [Ranges<()>; Zone::ALL.len()],
-    /// The program has reserved memory up front, and expects any request to be served from it.
-    pub prepaid: bool,
-}
-
-impl Stock {
-    pub(crate) fn take(&mut self, len: usize, align: usize, zone: Zone) -> Option<Extent> {
-        let zones: &[Zone] = match zone {
-            // The rest of its last page is the small zone's room to grow, and no surplus.
-            Zone::Main if self.zones[Zone::Small as usize].free_bytes() >= LARGE_PAGE => {
-                &[Zone::Main, Zone::Small]
-            }
-            Zone::Small if self.prepaid => &[Zone::Small, Zone::Main],
-            _ => &[zone],
-        };
-        zones.iter().find_map(|&zone| {
-            let ranges = &mut self.zones[zone as usize];
-            ranges.allocate(len, align, ()).map(|placed| ranges.remove(placed.id))
-        })
-    }
-
-    pub(crate) fn put(&mut self, extent: Extent) {
-        self.zones[Zone::of(extent) as usize].insert(extent, 0);
-    }
-
-    /// Takes everything, or only the memory of one zone.
-    pub(crate) fn drain(&mut self, only: Option<Zone>) -> Vec<Extent> {
-        let zones = Zone::ALL.into_iter().filter(|&zone| only.is_none_or(|only| only == zone));
-        let drained = zones.flat_map(|zone| self.zones[zone as usize].drain(0, |_| true));
-        drained.map(|(extent, _)| extent).collect()
-    }
-
-    fn bytes(&self) -> usize {
-        self.zones.iter().map(Ranges::free_bytes).sum()
+        self.state.try_lock().map(|state| Backing::new(&self.supply, &self.free_list, state))
     }
 }

@@ -3,6 +3,14 @@
 use super::region::{Zone, is_fixed};
 use crate::range::Extent;
 
+/// What a new block needs.
+#[derive(Clone, Copy)]
+pub(crate) struct Wanted {
+    pub len: usize,
+    pub align: usize,
+    pub zone: Zone,
+}
+
 /// Addresses for a new block, and what it takes to back them.
 #[derive(Debug, PartialEq)]
 pub(crate) struct Plan {
@@ -38,7 +46,7 @@ pub(super) fn coalesce(mut extents: Vec<Extent>) -> Vec<Extent> {
 pub(super) fn place(
     idle: &[Extent],
     holes: impl Iterator<Item = Extent>,
-    (len, align, zone): (usize, usize, Zone),
+    Wanted { len, align, zone }: Wanted,
     page: usize,
 ) -> Option<Plan> {
     let idle = idle.iter().filter(|&&extent| zone.accepts(Zone::of(extent))).map(|&e| (e, false));
@@ -114,7 +122,8 @@ mod tests {
     }
 
     fn plan(idle: &[Extent], holes: &[Extent], len: usize) -> Option<(Extent, Vec<Extent>)> {
-        let plan = place(idle, holes.iter().copied(), (len, 1, Zone::Main), PAGE)?;
+        let plan =
+            place(idle, holes.iter().copied(), Wanted { len, align: 1, zone: Zone::Main }, PAGE)?;
         Some((plan.block, plan.missing))
     }
 

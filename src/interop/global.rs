@@ -8,7 +8,8 @@ use cudarc::driver::{
 
 use crate::backend::cuda::Cuda;
 use crate::backend::sealed::Stream;
-use crate::buffer::{DeviceBuffer, PinnedBuffer, WORTH_STAGING};
+use crate::buffer::{DeviceBuffer, PinnedBuffer};
+use crate::copy::WORTH_STAGING;
 use crate::error::{Error, Result};
 use crate::pool::{Builder, Pool};
 use crate::raw::global::{find, install};

@@ -42,6 +42,10 @@ impl Wait {
         }
     }
 
+    pub(crate) fn any_is_endless(waits: &[Self]) -> bool {
+        waits.iter().any(|wait| matches!(wait, Self::Forever))
+    }
+
     /// Whether it takes no driver call to say that the wait is over.
     pub(crate) fn is_known_to_be_over(&self) -> bool {
         matches!(self, Self::Fence(_, milestone) if milestone.is_known_to_have_passed())

@@ -4,19 +4,18 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::diagnose::EndHook;
 use super::modes::Choices;
 use super::variables::{parse_duration, parse_mode, variable};
-use super::{HostPool, Inner, Pool};
+use super::{EndHook, HostPool, Inner, Pool};
 use crate::backend::{Backend, Source};
+use crate::copy::Staging;
 use crate::error::{Error, Result};
-use crate::heap::{BASE_PAGE, Heap, HeapMode, LARGE_PAGE};
+use crate::heap::{Heap, HeapMode};
+use crate::policy::{self, BASE_PAGE, GLOBAL_GRACE};
 use crate::report::Report;
 use crate::residency::Residency;
 use crate::size::parse_share;
-use crate::store::{Store, StoreOwner, Waiting};
-
-const PLENTY: usize = 8 << 30;
+use crate::store::{Shared, Store, Waiting};
 
 /// The configuration of a [`Pool`], from [`Pool::builder`].
 ///
@@ -40,6 +39,13 @@ pub struct Builder {
     modes: Choices,
     reads_env: bool,
     grace: Duration,
+}
+
+impl Pool {
+    /// Starts a pool's configuration. [`Builder::build`] decides the backend.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
 }
 
 impl Builder {
@@ -118,10 +124,8 @@ impl Builder {
         Self { reads_env: true, ..self }
     }
 
-    /// A program on plain cudarc gets freed memory back whatever is still queued, so a request to a
-    /// global pool waits for that.
     pub(crate) fn for_global(self) -> Self {
-        Self { grace: Duration::from_secs(10), ..self.with_env() }
+        Self { grace: GLOBAL_GRACE, ..self.with_env() }
     }
 
     /// Makes the pool. It reserves nothing until it is used.
@@ -151,20 +155,17 @@ impl Builder {
         let mode = if modes.pass_through { HeapMode::Segments } else { mode };
         let host = HostPool::with_modes(&modes);
         let store = |residency, source: Box<dyn Source>, page, limit| {
-            let (heap, roster) =
-                (Heap::new(source, mode, page, limit), host.store().shared().roster.clone());
-            let (watch, driver) = (modes.watch(residency, Some(&driver))?, Some(driver.clone()));
-            Ok::<_, Error>(StoreOwner::new(Store::new(
-                residency, driver, heap, waiting, roster, watch,
-            )))
+            let names = host.store().shared().worker_names.clone();
+            let observer = modes.observer(residency, Some(&driver))?;
+            let shared = Shared::new(residency, Some(driver.clone()), names, observer);
+            Ok::<_, Error>(Store::new(shared, Heap::new(source, mode, page, limit), waiting))
         };
-        let has_plenty = device_limit.is_none() && device.capacity() >= PLENTY;
-        let page = if has_plenty { LARGE_PAGE } else { BASE_PAGE };
+        let page = policy::device_page(device.capacity(), device_limit);
         let device =
             store(Residency::Device { ordinal: driver.ordinal() }, device, page, device_limit)?;
         let pinned = store(Residency::Pinned, pinned, BASE_PAGE, pinned_limit)?;
         let inner = Arc::new(Inner { host, pinned, device, backend, on_end: self.on_end });
-        inner.device.shared().staging.connect(Arc::<Inner<B>>::downgrade(&inner));
+        Staging::attach(inner.device.shared(), Arc::<Inner<B>>::downgrade(&inner));
         Ok(Pool { inner })
     }
 

@@ -31,6 +31,15 @@ pub struct DeviceAllocator<'p, B: Backend, A = Pool<B>> {
     tag: Option<&'static str>,
 }
 
+impl<B: Backend> Pool<B> {
+    /// Device memory whose home is `stream`. Work on that stream needs no fence, so its allocations
+    /// and frees are the fastest.
+    #[inline]
+    pub fn device<'p>(&'p self, stream: &'p Arc<B::Stream>) -> DeviceAllocator<'p, B> {
+        DeviceAllocator::new(self, stream)
+    }
+}
+
 impl<'p, B: Backend, A> DeviceAllocator<'p, B, A> {
     #[inline]
     pub(crate) fn new(from: &'p A, stream: &'p Arc<B::Stream>) -> Self {

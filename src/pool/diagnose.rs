@@ -1,11 +1,9 @@
 //! What a pool can say about itself.
 #![forbid(unsafe_code)]
 
-use std::fmt;
-use std::sync::Arc;
-
 use super::{HostPool, Inner, Pool};
 use crate::backend::Backend;
+use crate::debug::Debugger;
 use crate::error::{Error, Result};
 use crate::report::{HeapInfo, MemoryReport, Report, Subject};
 use crate::store::Store;
@@ -67,11 +65,16 @@ impl<B: Backend> Pool<B> {
     ///
     /// [`Error::Forked`].
     pub fn heaps(&self) -> Result<Vec<HeapInfo>> {
-        [&self.inner.device, &self.inner.pinned]
-            .map(|store| HeapInfo::of(store))
-            .into_iter()
-            .collect()
+        [&self.inner.device, &self.inner.pinned].map(HeapInfo::of).into_iter().collect()
     }
+}
+
+/// Panics unless the books of each of the pool's caches and heaps agree with their memory. No other
+/// thread may be using the pool.
+pub fn validate<B: Backend>(pool: &Pool<B>) {
+    [&pool.inner.device, &pool.inner.pinned, pool.host().store()]
+        .into_iter()
+        .for_each(Store::validate);
 }
 
 impl HostPool {
@@ -98,7 +101,7 @@ impl HostPool {
 }
 
 fn check(stores: &[&Store]) -> Result<()> {
-    let checkers = stores.iter().map(|store| store.check()).collect::<Result<Vec<_>>>()?;
+    let checkers = stores.iter().map(|store| Debugger::check(store)).collect::<Result<Vec<_>>>()?;
     if checkers.iter().all(Option::is_none) {
         return Err(Error::Unsupported("the pool is not in checked mode"));
     }
@@ -115,16 +118,6 @@ impl<B> Inner<B> {
         let subjects = [self.host.subject(), subject(&self.pinned), subject(&self.device)];
         let driver = self.device.shared().driver.as_ref().expect("device memory has a driver");
         Report::new(subjects, driver.log().snapshot(), at_end)
-    }
-}
-
-/// What [`Builder::on_end`](super::Builder::on_end) was given.
-#[derive(Clone)]
-pub(super) struct EndHook(pub Arc<dyn Fn(&Report) + Send + Sync>);
-
-impl fmt::Debug for EndHook {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("EndHook").finish_non_exhaustive()
     }
 }
 

@@ -7,16 +7,18 @@ use bytemuck::Zeroable;
 
 use super::modes::Choices;
 use crate::allocator::{Allocator, Block};
-use crate::arena::{Arenas, CpuWorker};
 use crate::backend::system::System;
 use crate::buffer::HostBuffer;
+use crate::bump::Arenas;
+use crate::debug::Modes;
 use crate::error::{Error, Result};
-use crate::heap::{BASE_PAGE, Heap, HeapMode};
+use crate::heap::{Heap, HeapMode};
+use crate::policy::BASE_PAGE;
+use crate::range::Extent;
 use crate::request::{Access, Request};
 use crate::residency::Residency;
 use crate::stats::{Allocation, Usage};
-use crate::store::{Store, StoreOwner, Waiting};
-use crate::watch::Modes;
+use crate::store::{Shared, Store, Waiting};
 
 /// A caching pool of ordinary host memory, for what only the CPU touches. It needs no driver.
 ///
@@ -39,7 +41,7 @@ pub struct HostPool {
 
 struct Inner {
     arenas: Arenas,
-    store: StoreOwner,
+    store: Store,
 }
 
 impl HostPool {
@@ -50,14 +52,11 @@ impl HostPool {
     }
 
     pub(super) fn with_modes(modes: &Modes) -> Self {
-        let watch = modes.watch(Residency::Pageable, None).expect("only a driver can fail");
+        let observer = modes.observer(Residency::Pageable, None).expect("only a driver can fail");
         let heap = Heap::new(Box::new(System::new()), HeapMode::Auto, BASE_PAGE, None);
-        let store =
-            Store::new(Residency::Pageable, None, heap, Waiting::default(), Arc::default(), watch);
-        Self {
-            inner: Arc::new(Inner { arenas: Arenas::default(), store: StoreOwner::new(store) }),
-            tag: None,
-        }
+        let shared = Shared::new(Residency::Pageable, None, Arc::default(), observer);
+        let store = Store::new(shared, heap, Waiting::default());
+        Self { inner: Arc::new(Inner { arenas: Arenas::default(), store }), tag: None }
     }
 
     /// A handle to the same pool that gives its allocations, and its workers', this tag.
@@ -102,19 +101,13 @@ impl HostPool {
         Ok(HostBuffer::new(Block::array::<T>(self, Access::Cpu, len)?, len))
     }
 
-    /// A scratch arena for one CPU worker. It holds nothing until it is first used.
-    #[must_use]
-    pub fn worker(&self, name: impl Into<Arc<str>>) -> CpuWorker {
-        CpuWorker::new(self.clone(), name.into())
-    }
-
     /// Makes sure that `bytes` are cached in one piece, with their page faults taken.
     ///
     /// # Errors
     ///
     /// As for [`Allocator::allocate`].
     pub fn reserve(&self, bytes: usize) -> Result<()> {
-        self.store().reserve(None, &Request::new(bytes, Access::Cpu), super::prefault)
+        self.store().reserve(None, &Request::new(bytes, Access::Cpu), prefault)
     }
 
     /// What the pool holds, its workers' scratch included.
@@ -161,7 +154,7 @@ impl Allocator<'static> for HostPool {
     fn allocate(&self, request: Request<'_>) -> Result<Block<'static>> {
         match request.access {
             Access::Cpu => {
-                self.store().lease_to_thread(&request.or_tag(self.tag)).map(Block::owning)
+                self.store().allocate_on_thread(&request.or_tag(self.tag)).map(Block::owning)
             }
             _ => Err(Error::Unsupported("a host pool serves only Access::Cpu")),
         }
@@ -177,5 +170,13 @@ impl Default for HostPool {
 impl fmt::Debug for HostPool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("HostPool").field("tag", &self.tag).finish_non_exhaustive()
+    }
+}
+
+/// Takes the CPU's first-touch faults on host memory that the caller holds.
+pub(super) fn prefault(extent: Extent) {
+    for address in (extent.start..extent.end()).step_by(4096) {
+        // SAFETY: the memory is mapped, and nobody else has it.
+        unsafe { std::ptr::with_exposed_provenance_mut::<u8>(address).write_volatile(0) };
     }
 }

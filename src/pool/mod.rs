@@ -15,19 +15,20 @@ use std::sync::Arc;
 
 pub use builder::Builder;
 pub use device::DeviceAllocator;
+pub use diagnose::validate;
 pub use host::HostPool;
 pub use pinned::PinnedAllocator;
 pub use timer::{Timer, Timing};
 
 use crate::allocator::{Allocator, Block};
-use crate::arena::{CpuWorker, GpuWorker};
 use crate::backend::Backend;
 use crate::backend::cuda::Cuda;
+use crate::copy::Lender;
 use crate::error::{Error, Result};
-use crate::range::Extent;
+use crate::report::Report;
 use crate::request::{Access, Request};
 use crate::stats::{Allocation, Stats};
-use crate::store::{Lender, RawBlock, Store, StoreOwner};
+use crate::store::{RawBlock, Store};
 
 /// Pageable, pinned and device memory for one device. A handle is cheap to clone.
 ///
@@ -56,10 +57,10 @@ pub struct Pool<B = Cuda> {
 
 struct Inner<B> {
     host: HostPool,
-    pinned: StoreOwner,
-    device: StoreOwner,
+    pinned: Store,
+    device: Store,
     backend: B,
-    on_end: Option<diagnose::EndHook>,
+    on_end: Option<EndHook>,
 }
 
 impl<B: Backend> Lender for Inner<B> {
@@ -68,43 +69,11 @@ impl<B: Backend> Lender for Inner<B> {
     }
 }
 
-impl Pool {
-    /// Starts a pool's configuration. [`Builder::build`] decides the backend.
-    pub fn builder() -> Builder {
-        Builder::default()
-    }
-}
-
 impl<B: Backend> Pool<B> {
-    /// Device memory whose home is `stream`. Work on that stream needs no fence, so its allocations
-    /// and frees are the fastest.
-    #[inline]
-    pub fn device<'p>(&'p self, stream: &'p Arc<B::Stream>) -> DeviceAllocator<'p, B> {
-        DeviceAllocator::new(self, stream)
-    }
-
-    /// Pinned host memory, for transfers.
-    #[inline]
-    pub fn pinned(&self) -> PinnedAllocator<'_, B> {
-        PinnedAllocator::new(self)
-    }
-
     /// Pageable host memory, for what only the CPU touches.
     #[inline]
     pub fn host(&self) -> &HostPool {
         &self.inner.host
-    }
-
-    /// A scratch arena of pageable memory. It holds nothing until it is first used.
-    #[must_use]
-    pub fn cpu_worker(&self, name: impl Into<Arc<str>>) -> CpuWorker {
-        self.host().worker(name)
-    }
-
-    /// A scratch arena of device memory on `stream`, and of pinned staging.
-    #[must_use]
-    pub fn gpu_worker(&self, name: impl Into<Arc<str>>, stream: &Arc<B::Stream>) -> GpuWorker<B> {
-        GpuWorker::new(self.clone(), name.into(), stream.clone())
     }
 
     /// The backend that the pool was built on.
@@ -121,7 +90,7 @@ impl<B: Backend> Pool<B> {
     /// The live allocation that holds `address`, in its requested bytes or its padding.
     ///
     /// For CPU scratch that is the worker's whole chunk, with no requested bytes of its own. The
-    /// time is linear in the number of live blocks, so this is for diagnosis and not for hot paths.
+    /// amortised time is logarithmic in the number of blocks, for each stream and thread that has some.
     pub fn locate(&self, address: u64) -> Option<Allocation> {
         let Inner { host, pinned, device, .. } = &*self.inner;
         device.locate(address).or_else(|| pinned.locate(address)).or_else(|| host.locate(address))
@@ -148,28 +117,29 @@ impl<B: Backend> Pool<B> {
     /// If the devices cannot be peers, or the driver fails.
     pub fn allow_peer(&self, peer: &B) -> Result<()> {
         self.inner.device.shared().fork_epoch.check()?;
-        self.inner.device.heap.backing().add_peer(&*peer.driver())
+        self.inner.device.heap().backing().add_peer(&*peer.driver())
     }
 
     #[inline(always)]
-    pub(crate) fn lease(&self, request: &Request) -> Result<RawBlock> {
+    pub(crate) fn allocate_raw(&self, request: &Request) -> Result<RawBlock> {
         let Inner { host, pinned, device, .. } = &*self.inner;
         match request.access {
-            Access::Gpu(stream) => device.lease_to_stream(stream.0, request),
-            Access::Cpu => host.store().lease_to_thread(request),
+            Access::Gpu(stream) => device.allocate_on_stream(stream.0, request),
+            Access::Cpu => host.store().allocate_on_thread(request),
             Access::Transfer if request.or_pageable => {
-                self.lease_pinned_or_pageable(*request).map(RawBlock::unspill)
+                self.allocate_pinned_or_pageable(*request).map(RawBlock::unspill)
             }
-            Access::Transfer => pinned.lease_to_thread(request),
+            Access::Transfer => pinned.allocate_on_thread(request),
         }
     }
 
     #[inline(never)]
-    fn lease_pinned_or_pageable(&self, request: Request) -> Result<RawBlock> {
-        match self.inner.pinned.lease_to_thread(&request) {
-            Err(Error::OutOfMemory(_) | Error::Driver { .. }) => {
-                self.host().store().lease_to_thread(&Request { write_combined: false, ..request })
-            }
+    fn allocate_pinned_or_pageable(&self, request: Request) -> Result<RawBlock> {
+        match self.inner.pinned.allocate_on_thread(&request) {
+            Err(Error::OutOfMemory(_) | Error::Driver { .. }) => self
+                .host()
+                .store()
+                .allocate_on_thread(&Request { write_combined: false, ..request }),
             outcome => outcome,
         }
     }
@@ -178,7 +148,7 @@ impl<B: Backend> Pool<B> {
 impl<B: Backend> Allocator<'static> for Pool<B> {
     #[inline(always)]
     fn allocate(&self, request: Request<'_>) -> Result<Block<'static>> {
-        self.lease(&request).map(Block::owning)
+        self.allocate_raw(&request).map(Block::owning)
     }
 }
 
@@ -194,10 +164,12 @@ impl<B: fmt::Debug> fmt::Debug for Pool<B> {
     }
 }
 
-/// Takes the CPU's first-touch faults on host memory that the caller holds.
-fn prefault(extent: Extent) {
-    for address in (extent.start..extent.end()).step_by(4096) {
-        // SAFETY: the memory is mapped, and nobody else has it.
-        unsafe { std::ptr::with_exposed_provenance_mut::<u8>(address).write_volatile(0) };
+/// What [`Builder::on_end`] was given.
+#[derive(Clone)]
+struct EndHook(Arc<dyn Fn(&Report) + Send + Sync>);
+
+impl fmt::Debug for EndHook {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("EndHook").finish_non_exhaustive()
     }
 }

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Once;
 
 use super::variables::{parse_switch, path_variable, variable};
+use crate::debug::{Modes, Recorder, warn};
 use crate::error::Result;
 use crate::process::ForkEpoch;
-use crate::watch::{Modes, Recorder, warn};
 
 /// What a builder was told. The environment fills in the rest.
 #[derive(Clone, Debug, Default)]

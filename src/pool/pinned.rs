@@ -6,6 +6,7 @@ use std::marker::PhantomData;
 use cudarc::driver::{DeviceRepr, ValidAsZeroBits};
 
 use super::Pool;
+use super::host::prefault;
 use crate::allocator::{Allocator, Block};
 use crate::backend::Backend;
 use crate::buffer::PinnedArray;
@@ -31,6 +32,14 @@ pub struct PinnedAllocator<'p, B, A = Pool<B>> {
     write_combined: bool,
     or_pageable: bool,
     backend: PhantomData<B>,
+}
+
+impl<B: Backend> Pool<B> {
+    /// Pinned host memory, for transfers.
+    #[inline]
+    pub fn pinned(&self) -> PinnedAllocator<'_, B> {
+        PinnedAllocator::new(self)
+    }
 }
 
 impl<'p, B: Backend, A> PinnedAllocator<'p, B, A> {
@@ -122,7 +131,7 @@ impl<B: Backend> PinnedAllocator<'_, B> {
     /// As for [`Allocator::allocate`].
     pub fn reserve(&self, bytes: usize) -> Result<()> {
         let request = self.refine(Request::new(bytes, Access::Transfer));
-        self.from.inner.pinned.reserve(None, &request, super::prefault)
+        self.from.inner.pinned.reserve(None, &request, prefault)
     }
 
     /// Pins `bytes` more by the quick route, for a reserve of gigabytes: several threads fault huge

@@ -1,6 +1,9 @@
 //! The two-level index of free lists: 32 bins for each doubling of size.
 
-use super::{GRAIN, NIL};
+use super::extent::GRAIN;
+
+/// Node 0 is the gap at address 0, which is on no list, so its index can mean "none".
+pub(super) const NIL: u32 = 0;
 
 const ROW_BITS: u32 = 5;
 const ROW: usize = 1 << ROW_BITS;

@@ -1,55 +1,24 @@
 //! A constant-time, good-fit range allocator: lengths in, addresses out.
 //!
 //! It never touches the memory that it manages. Unlike most of its kind it can be given more ranges
-//! and can give free ones away, which is how memory travels between the heap and the lanes.
+//! and can give free ones away, which is how memory travels between the heap and the caches.
 #![forbid(unsafe_code)]
 
 mod bins;
+mod extent;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 
-use bins::{Bins, bin_of};
+use bins::{Bins, NIL, bin_of};
+pub(crate) use extent::{Extent, GRAIN};
 
-/// Every address and length is a multiple of this: the alignment that CUDA promises.
-pub(crate) const GRAIN: usize = 256;
-
-/// Node 0 is the gap at address 0, which is on no list, so its index can mean "none".
-const NIL: u32 = 0;
 /// How many ranges of a bin are compared in search of the best fit.
 const PROBES: usize = 4;
-
-/// A run of addresses.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Extent {
-    pub start: usize,
-    pub len: usize,
-    /// Extents of different regions never merge, even where they touch.
-    pub region: u32,
-}
-
-impl Extent {
-    pub(crate) fn end(self) -> usize {
-        self.start + self.len
-    }
-
-    /// The addresses from `start` to `end` in the same region, if there are any.
-    pub(crate) fn with_bounds(self, start: usize, end: usize) -> Option<Self> {
-        (start < end).then(|| Self { start, len: end - start, ..self })
-    }
-
-    /// Whether `next` carries on where this extent stops.
-    pub(crate) fn continues_into(self, next: Self) -> bool {
-        self.end() == next.start && self.region == next.region
-    }
-
-    /// The part of this extent that is made of whole pages.
-    pub(crate) fn whole_pages(self, page: usize) -> Option<Self> {
-        self.with_bounds(self.start.next_multiple_of(page), self.end() / page * page)
-    }
-}
+/// A search by address leaves a landmark after this many nodes.
+const STRIDE: usize = 16;
 
 /// The claim to an allocated range. It cannot be copied, so a range cannot be freed twice.
 #[derive(Debug, PartialEq, Eq)]
@@ -111,6 +80,8 @@ pub(crate) struct Ranges<T> {
     bins: Bins,
     /// The gaps, by their first address.
     gaps: BTreeMap<usize, u32>,
+    /// Where some nodes began when [`used_at`](Self::used_at) passed them. Nothing else keeps this up.
+    landmarks: BTreeMap<usize, u32>,
     free_bytes: usize,
 }
 
@@ -122,8 +93,8 @@ impl<T> Default for Ranges<T> {
 
 impl<T> Ranges<T> {
     pub(crate) fn new(spares_top: bool) -> Self {
-        let (bins, gaps) = Default::default();
-        Self { nodes: Vec::new(), spare: NIL, spares_top, top: NIL, bins, gaps, free_bytes: 0 }
+        let (nodes, bins, gaps, landmarks) = Default::default();
+        Self { nodes, spare: NIL, spares_top, top: NIL, bins, gaps, landmarks, free_bytes: 0 }
     }
 
     pub(crate) fn free_bytes(&self) -> usize {
@@ -208,6 +179,39 @@ impl<T> Ranges<T> {
             State::Used(value) => Some((self.extent_of(node), value)),
             _ => None,
         })
+    }
+
+    /// The allocated range that holds `address`.
+    ///
+    /// An index that was always right would slow every split and merge. So this walks up from the
+    /// nearest landmark that is still true, and leaves new ones: the amortised time is logarithmic.
+    pub(crate) fn used_at(&mut self, address: usize) -> Option<(Extent, &T)> {
+        if self.landmarks.len() > self.nodes.len() {
+            self.landmarks.clear();
+        }
+        let (_, &gap) = self.gaps.range(..=address).next_back()?;
+        let mut node = gap;
+        while let Some((&start, &mark)) =
+            self.landmarks.range(self.node(gap).start..=address).next_back()
+        {
+            if self.node(mark).start == start
+                && !matches!(self.node(mark).state, State::Spare { .. })
+            {
+                node = mark;
+                break;
+            }
+            self.landmarks.remove(&start);
+        }
+        let mut steps = 0;
+        while self.extent_of(node).end() <= address && node != self.highest_gap() {
+            node = self.node(node).above;
+            steps += 1;
+            if steps % STRIDE == 0 {
+                self.landmarks.insert(self.node(node).start, node);
+            }
+        }
+        let State::Used(value) = &self.node(node).state else { return None };
+        Some((self.extent_of(node), value))
     }
 
     #[inline(always)]

@@ -4,15 +4,15 @@
 mod text;
 
 use std::cmp::Reverse;
-use std::sync::Arc;
 
 use crate::backend::Calls;
+use crate::bump::Scratch;
+use crate::debug::Debugger;
 use crate::error::{Error, Result};
 use crate::heap::HeapMode;
 use crate::residency::Residency;
 use crate::stats::{Allocation, Damage, Owner, Share, Shares, UNTAGGED, Usage};
-use crate::store::{Entry, Store, holders};
-use crate::sync::Ordering;
+use crate::store::{LiveBlock, Store, holders};
 
 /// How many of the largest allocations a report lists for each kind of memory.
 const LARGEST: usize = 10;
@@ -86,14 +86,6 @@ pub struct HeapInfo {
     pub reason: String,
 }
 
-/// What one CPU worker's arena holds.
-pub(crate) struct Scratch {
-    pub worker: Arc<str>,
-    pub live: usize,
-    pub cached: usize,
-    pub total_requested: u64,
-}
-
 /// A store, with the figures that only its pool knows.
 pub(crate) struct Subject<'a> {
     pub store: &'a Store,
@@ -104,11 +96,11 @@ pub(crate) struct Subject<'a> {
 impl Report {
     /// The subjects are pageable, pinned and device memory.
     pub(crate) fn new(subjects: [Subject; 3], calls: Calls, at_end: bool) -> Self {
-        let entries = subjects.each_ref().map(|subject| subject.store.census());
+        let entries = subjects.each_ref().map(|subject| subject.store.live_blocks());
         let [pageable, pinned, device] =
             [0, 1, 2].map(|kind| MemoryReport::of(&subjects[kind], &entries[kind]));
         let unused = entries[1].iter().filter(|entry| !entry.transferred);
-        let transferred = subjects[1].store.shared().counters.transferred.load(Ordering::Relaxed);
+        let transferred = subjects[1].store.shared().transferred();
         Self {
             never_transferred: holders(unused.map(|entry| &entry.allocation)),
             never_transferred_total_bytes: (pinned.usage.total_requested_bytes)
@@ -124,12 +116,12 @@ impl Report {
 
 impl MemoryReport {
     pub(crate) fn new(subject: &Subject) -> Self {
-        Self::of(subject, &subject.store.census())
+        Self::of(subject, &subject.store.live_blocks())
     }
 
-    fn of(Subject { store, usage, scratch }: &Subject, entries: &[Entry]) -> Self {
+    fn of(Subject { store, usage, scratch }: &Subject, entries: &[LiveBlock]) -> Self {
         let (mut streams, mut workers, mut tags) = (Shares::new(), Shares::new(), Shares::new());
-        for Entry { allocation, stream, .. } in entries {
+        for LiveBlock { allocation, stream, .. } in entries {
             let bytes = allocation.requested_bytes;
             tags.count(
                 if bytes == 0 { SCRATCH } else { allocation.tag.unwrap_or(UNTAGGED) },
@@ -142,11 +134,11 @@ impl MemoryReport {
                 workers.count(name.clone(), bytes);
             }
         }
-        for (handle, lane) in store.streams() {
+        for (handle, cache) in store.streams() {
             let share = streams.of(handle);
-            *share.pending_bytes.get_or_insert(0) += lane.pending_bytes;
-            *share.cached_bytes.get_or_insert(0) += lane.cached_bytes;
-            *share.total_requested_bytes.get_or_insert(0) += lane.total_requested_bytes;
+            *share.pending_bytes.get_or_insert(0) += cache.pending_bytes;
+            *share.cached_bytes.get_or_insert(0) += cache.cached_bytes;
+            *share.total_requested_bytes.get_or_insert(0) += cache.total_requested_bytes;
         }
         for arena in scratch.iter().filter(|arena| arena.total_requested > 0) {
             let share = workers.of(arena.worker.clone());
@@ -156,12 +148,12 @@ impl MemoryReport {
             tags.of(SCRATCH).live_bytes += arena.live;
         }
         let shared = store.shared();
-        let watch = shared.watch.as_ref().filter(|_| !shared.fork_epoch.is_inherited());
-        if let Some(watch) = watch {
-            watch.add_history(&mut streams, &mut workers, &mut tags);
+        let debugger = Debugger::of(store);
+        if let Some(debugger) = debugger {
+            debugger.ledger().add_history(&mut streams, &mut workers, &mut tags);
         }
-        let checker = watch.and_then(|watch| watch.checker.as_ref());
-        let (limit_waits, waited) = shared.counters.waits();
+        let checker = debugger.and_then(Debugger::checker);
+        let (limit_waits, waited) = shared.waits();
         Self {
             residency: shared.residency,
             usage: *usage,
@@ -176,7 +168,7 @@ impl MemoryReport {
     }
 }
 
-fn largest<'a>(entries: impl Iterator<Item = &'a Entry>, count: usize) -> Vec<Allocation> {
+fn largest<'a>(entries: impl Iterator<Item = &'a LiveBlock>, count: usize) -> Vec<Allocation> {
     let blocks = entries.map(|entry| &entry.allocation).filter(|block| block.requested_bytes > 0);
     let mut blocks: Vec<&Allocation> = blocks.collect();
     blocks.sort_unstable_by_key(|block| (Reverse(block.requested_bytes), block.address));
@@ -188,10 +180,10 @@ impl HeapInfo {
         store.shared().fork_epoch.check()?;
         let paging = match store.passes_through() {
             true => Err(Error::Unsupported("pass-through mode gives each request its own")),
-            false => store.heap.backing().paging(),
+            false => store.heap().backing().paging(),
         };
         let reason = match &paging {
-            Ok(()) if store.heap.mode == HeapMode::Pages => "pages were asked for".into(),
+            Ok(()) if store.heap().mode() == HeapMode::Pages => "pages were asked for".into(),
             Ok(()) => "the driver can map pages of this memory".into(),
             Err(Error::Unsupported(why)) => (*why).into(),
             Err(error) => format!("a trial mapping failed: {error}"),
@@ -199,7 +191,7 @@ impl HeapInfo {
         Ok(Self {
             residency: store.shared().residency,
             mode: if paging.is_ok() { HeapMode::Pages } else { HeapMode::Segments },
-            page_bytes: store.heap.page,
+            page_bytes: store.heap().page(),
             reason,
         })
     }

@@ -1,309 +1,305 @@
 //! One kind of memory, shared out to streams or threads. Each of the three pools is a [`Store`].
 //!
-//! A request goes to its stream's or thread's [`Lane`], and a warm one ends there, under that lane's
-//! lock alone. A miss climbs the ladder in [`refill`]. The answer is a [`RawBlock`], whose drop gives
-//! the range back to the same lane.
+//! A request goes to its stream's or thread's [`Cache`], and a warm one ends there, under that cache's
+//! lock alone. Any other is a [`Miss`]. The answer is a [`RawBlock`], whose drop gives the range back to
+//! the same cache.
 
-mod assemble;
-mod census;
-mod checked;
-mod class;
-mod close;
-mod crew;
-mod gauge;
-mod lane;
-mod lease;
-mod pending;
+mod block;
+mod gather;
+mod miss;
+mod observer;
 mod reclaim;
-mod refill;
-mod roster;
-mod shelf;
-mod staging;
-mod table;
-mod watched;
-mod work;
+mod shared;
+mod shutdown;
+mod snapshot;
+mod tiers;
+mod worker_names;
 
-use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::sync::Arc;
 
-pub(crate) use census::{Counters, Entry, holders};
-pub(crate) use close::StoreOwner;
-pub(crate) use crew::{Crew, Helpers, Job};
-pub(crate) use gauge::{Gauge, Totals};
-pub(crate) use lease::RawBlock;
-pub(crate) use roster::{Enrolment, Roster};
-pub(crate) use staging::{Lender, Staging};
-pub(crate) use work::queue_fenced;
+pub(crate) use block::RawBlock;
+pub(crate) use observer::{FreedOn, LiveBlock, Observer, OwnWork, Placement};
+pub(crate) use shared::Shared;
+pub(crate) use snapshot::holders;
+pub(crate) use tiers::Waiting;
+pub(crate) use worker_names::WorkerName;
 
-use crate::backend::{AnyStream, Capture, Driver};
+use crate::backend::{AnyStream, Capture};
+use crate::cache::{BlockId, BlockSpec, Cache, FreedBlock, Key};
 use crate::error::{Error, Result};
 use crate::heap::{Heap, Zone};
 use crate::order::{Need, Stream, Timeline};
-use crate::process::{ForkEpoch, thread_id};
-use crate::range::{Extent, GRAIN};
+use crate::policy::{SMALL, THREAD_CACHES};
+use crate::process::thread_id;
+use crate::range::{Extent, GRAIN, Placed};
 use crate::request::Request;
-use crate::residency::Residency;
-use crate::stats::{Allocation, Owner, Usage};
-use crate::sync::unmodelled::OnceLock;
-use crate::sync::{Mutex, prepare_seats, take_seat};
-use crate::watch::Watch;
-use lane::Key;
-use shelf::Label;
-use table::Table;
+use crate::stats::{Allocation, Usage};
+use crate::sync::{prepare_bias, take_bias_slot};
+use miss::Miss;
+use tiers::Tiers;
 
-/// Blocks under this size are *small*: a lane gets memory for them by the span.
-const SMALL: usize = 1 << 20;
-/// Threads share this many lanes of host memory, in turn.
-const THREAD_LANES: u64 = 64;
-
-pub(crate) struct Store {
-    shared: Arc<Shared>,
-    lanes: Table,
-    pub heap: Heap,
-    waiting: Waiting,
-    /// The lane that last needed more than the stock had. If lanes take turns, it has the memory.
-    last_taker: Mutex<Key>,
-}
-
-/// How long a request that does not fit may wait.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Waiting {
-    /// For anything that another thread or stream could free.
-    pub timeout: Duration,
-    /// For blocks that are freed already, if they would be enough.
-    pub grace: Duration,
-}
-
-/// What a store's lanes, and through them its leases, need of it.
-pub(crate) struct Shared {
-    pub residency: Residency,
-    /// `None` for pageable memory.
-    pub driver: Option<Arc<dyn Driver>>,
-    pub fork_epoch: ForkEpoch,
-    /// `fork_epoch`, or [`ForkEpoch::NEVER`] if there is a watch: one test then diverts both cases.
-    gate: ForkEpoch,
-    pub watch: Option<Watch>,
-    /// Set only in pass-through mode.
-    store: OnceLock<Weak<Store>>,
-    pub totals: Totals,
-    pub counters: Counters,
-    pub roster: Arc<Roster>,
-    /// Connected only in a device store.
-    pub staging: Staging,
-}
-
-/// A valid request, as the lanes see it.
-#[derive(Clone, Copy)]
-struct Order {
-    /// The size rounded up to its class, or to the grain.
-    len: usize,
-    align: usize,
-    zone: Zone,
-    label: Label,
-}
-
-impl Order {
-    /// A copy for a call that is not inlined: see [`Label::spill`].
-    #[inline(always)]
-    fn spill(&self) -> Self {
-        Self { label: self.label.spill(), ..*self }
-    }
-
-    #[inline(always)]
-    fn of(request: &Request, zone: Zone) -> Result<Self> {
-        request.validate()?;
-        let label = Label {
-            requested: request.size,
-            tag: request.tag,
-            worker: request.worker,
-            transferred: false,
-        };
-        Ok(Self { len: class::block_len(request.size), align: request.align, zone, label })
-    }
-}
+/// Dropping it closes the store, which its blocks may outlive. `None` only while dropping.
+pub(crate) struct Store(Option<Arc<Tiers>>);
 
 impl Store {
-    pub(crate) fn new(
-        residency: Residency,
-        driver: Option<Arc<dyn Driver>>,
-        heap: Heap,
-        waiting: Waiting,
-        roster: Arc<Roster>,
-        watch: Option<Watch>,
-    ) -> Self {
-        prepare_seats();
-        let (totals, counters, store) = Default::default();
-        let (fork_epoch, staging) = (ForkEpoch::now(), Staging::default());
-        let gate = if watch.is_some() { ForkEpoch::NEVER } else { fork_epoch };
-        let shared = Shared {
-            residency,
-            driver,
-            fork_epoch,
-            gate,
-            watch,
-            store,
-            totals,
-            counters,
-            roster,
-            staging,
-        };
-        Self {
-            shared: Arc::new(shared),
-            lanes: Table::default(),
-            heap,
-            waiting,
-            last_taker: Mutex::default(),
+    pub(crate) fn new(shared: Shared, heap: Heap, waiting: Waiting) -> Self {
+        prepare_bias();
+        let tiers = Arc::new(Tiers::new(shared, heap, waiting));
+        if let Some(observer) = tiers.shared.observer() {
+            let tiers = Arc::downgrade(&tiers);
+            observer
+                .on_open(Box::new(move || _ = tiers.upgrade().map(|it| reclaim::trim_once(&it))));
         }
+        Self(Some(tiers))
     }
 
+    #[inline(always)]
+    fn tiers(&self) -> &Tiers {
+        self.0.as_deref().expect("present until dropped")
+    }
+
+    #[inline]
     pub(crate) fn shared(&self) -> &Arc<Shared> {
-        &self.shared
+        &self.tiers().shared
     }
 
-    /// Host memory, from the calling thread's lane.
+    pub(crate) fn heap(&self) -> &Heap {
+        &self.tiers().heap
+    }
+
+    /// Host memory, from the calling thread's cache.
     #[inline(always)]
-    pub(crate) fn lease_to_thread(&self, request: &Request) -> Result<RawBlock> {
-        let order = Order::of(request, whole_zone(request))?;
-        if !self.shared.gate.is_inherited()
-            && let Some(lease) = self.lanes.allocate(thread_key(), &order)
+    pub(crate) fn allocate_on_thread(&self, request: &Request) -> Result<RawBlock> {
+        let spec = BlockSpec::of(request, whole_zone(request))?;
+        if !self.shared().is_diverted()
+            && let Some(block) = self.allocate_warm(thread_key(), &spec)
         {
-            return Ok(lease);
+            return Ok(block);
         }
-        self.lease_otherwise(None, order.spill()).map(RawBlock::unspill)
+        self.allocate_slowly(None, spec.spill()).map(RawBlock::unspill)
     }
 
-    /// Device memory, from the stream's lane.
+    /// Device memory, from the stream's cache.
     #[inline(always)]
-    pub(crate) fn lease_to_stream(
+    pub(crate) fn allocate_on_stream(
         &self,
         stream: &dyn AnyStream,
         request: &Request,
     ) -> Result<RawBlock> {
         let zone = if request.size < SMALL { Zone::Small } else { Zone::Main };
-        let order = Order::of(request, zone)?;
-        if !self.shared.gate.is_inherited()
+        let spec = BlockSpec::of(request, zone)?;
+        if !self.shared().is_diverted()
             && !stream.may_be_capturing()
-            && let Some(lease) = self.lanes.allocate(Key::new(stream.key(), None), &order)
+            && let Some(block) = self.allocate_warm(Key::new(stream.key(), None), &spec)
         {
-            return Ok(lease);
+            return Ok(block);
         }
-        self.lease_otherwise(Some(stream), order.spill()).map(RawBlock::unspill)
+        self.allocate_slowly(Some(stream), spec.spill()).map(RawBlock::unspill)
+    }
+
+    #[inline(always)]
+    fn allocate_warm(&self, key: Key, spec: &BlockSpec) -> Option<RawBlock> {
+        let slot = self.tiers().caches.find(key)?;
+        let mut state = slot.cache.lock();
+        if state.key() != key || spec.len == 0 {
+            return None;
+        }
+        let placed = state.allocate(spec)?;
+        let mut block = RawBlock::empty(slot, &mut state, spec.align);
+        block.fill(placed, spec);
+        Some(block)
     }
 
     #[cold]
     #[inline(never)]
-    fn lease_otherwise(&self, stream: Option<&dyn AnyStream>, order: Order) -> Result<RawBlock> {
-        if self.shared.gate.is_inherited() {
-            self.lease_diverted(stream, order)
-        } else {
-            self.lease_slowly(stream, order)
+    fn allocate_slowly(&self, stream: Option<&dyn AnyStream>, spec: BlockSpec) -> Result<RawBlock> {
+        let mut block = self.join_cache(stream, spec.align)?;
+        match self.shared().observer() {
+            _ if spec.len == 0 => {}
+            Some(observer) => self.fill_observed(&mut block, spec, observer)?,
+            None => block.fill(Miss::new(self.tiers(), block.cache(), spec).serve()?, &spec),
         }
+        Ok(block)
+    }
+
+    fn fill_observed(
+        &self,
+        block: &mut RawBlock,
+        mut spec: BlockSpec,
+        observer: &dyn Observer,
+    ) -> Result<()> {
+        let (tiers, cache) = (self.tiers(), block.cache());
+        observer.on_request(cache);
+        let mut front = 0;
+        if let Placement::Guarded(least) = observer.placement() {
+            front = spec.align.max(least);
+            spec.len += front + least;
+        }
+        let placed = if observer.placement() == Placement::OwnSegment {
+            let bytes = spec.info.requested + spec.align.saturating_sub(GRAIN);
+            spec.len = bytes.next_multiple_of(GRAIN);
+            Miss::new(tiers, cache, spec).serve_from_own_segment(bytes)
+        } else {
+            let warm = cache.lock().allocate(&spec);
+            warm.map_or_else(|| Miss::new(tiers, cache, spec).serve(), Ok)
+        };
+        let placed = placed.inspect_err(|error| {
+            if let Error::OutOfMemory(_) = error {
+                observer.on_out_of_memory(&tiers.shared.describe(0, 0, spec.info, block.stream()));
+            }
+        })?;
+        let start = (placed.start + front).next_multiple_of(spec.align);
+        block.fill(Placed { start, ..placed }, &spec);
+        block.announce(front);
+        Ok(())
     }
 
     /// Room for an arena to carve up. It counts as padding until the arena says otherwise.
-    pub(crate) fn lease_chunk(&self, request: &Request) -> Result<RawBlock> {
-        let mut order = self.order(request, Zone::Main)?;
-        (order.len, order.label.requested) = (request.size.next_multiple_of(GRAIN), 0);
-        let warm = self.lanes.allocate(thread_key(), &order);
-        warm.map_or_else(|| self.lease_slowly(None, order), Ok)
+    pub(crate) fn allocate_chunk(&self, request: &Request) -> Result<RawBlock> {
+        self.shared().fork_epoch.check()?;
+        let mut spec = BlockSpec::of(request, Zone::Main)?;
+        spec.len = request.size.next_multiple_of(GRAIN);
+        spec.info.requested = 0;
+        self.allocate_warm(thread_key(), &spec).map_or_else(|| self.allocate_slowly(None, spec), Ok)
     }
 
-    fn order(&self, request: &Request, zone: Zone) -> Result<Order> {
-        self.shared.fork_epoch.check()?;
-        Order::of(request, zone)
+    /// Host memory for the pool's own transfers, if there is some to spare. It waits for no work, and
+    /// returns nothing to the driver.
+    pub(crate) fn allocate_to_spare(&self, request: &Request) -> Option<RawBlock> {
+        let spec = BlockSpec::of(request, Zone::Main).ok().filter(|_| !self.passes_through())?;
+        let mut block = self.join_cache(None, spec.align).ok()?;
+        block.fill(Miss::new(self.tiers(), block.cache(), spec).serve_without_pressure()?, &spec);
+        block.note_transfer();
+        block.announce(0);
+        Some(block)
     }
 
-    #[cold]
-    fn lease_slowly(&self, stream: Option<&dyn AnyStream>, order: Order) -> Result<RawBlock> {
-        let mut lease = self.join_lane(stream, &order)?;
-        if order.len > 0 {
-            let placed = self.refill(lease.lane(), &order)?;
-            lease.fill(placed, &order);
-        }
-        Ok(lease)
-    }
-
-    /// An empty lease on the lane of the stream, or else of the thread. While it lasts, the lane
+    /// An empty block of the cache of the stream, or else of the thread. While it lasts, the cache
     /// cannot be retired.
-    fn join_lane(&self, stream: Option<&dyn AnyStream>, order: &Order) -> Result<RawBlock> {
-        take_seat();
-        let (Some(stream), Some(driver)) = (stream, &self.shared.driver) else {
-            return self.lanes.join(thread_key(), order, &self.shared, || Ok(None));
+    fn join_cache(&self, stream: Option<&dyn AnyStream>, align: usize) -> Result<RawBlock> {
+        let tiers @ Tiers { shared, caches, heap, .. } = self.tiers();
+        shared.fork_epoch.check()?;
+        take_bias_slot();
+        let empty = |slot: &_, state: &mut _| RawBlock::empty(slot, state, align);
+        let (Some(stream), Some(driver)) = (stream, &shared.driver) else {
+            return caches.join(thread_key(), || Ok(None), empty);
         };
         let raw = driver.identify(stream.stream())?;
         if raw.context != driver.context() {
             return Err(Error::WrongContext);
         }
-        // A capture has a lane of its own, all of whose memory stays with the graph.
+        // A capture has a cache of its own, all of whose memory stays with the graph.
         let graph = match driver.capture(raw)? {
             Capture::On(graph) => Some(graph),
             Capture::Off | Capture::Blocked => None,
         };
-        if self.lanes.is_due_for_sweep() {
-            self.sweep_abandoned();
+        if caches.is_sweep_due()
+            && let Some(backing) = heap.try_backing()
+        {
+            reclaim::abandoned(tiers, &backing);
         }
         let key = Key::new(stream.key(), graph.as_ref().map(|graph| graph.id));
-        self.lanes.join(key, order, &self.shared, || {
-            Ok(Some(Arc::new(Timeline::new(Stream::hold(driver, stream)?, graph))))
-        })
+        let timeline = || Ok(Some(Arc::new(Timeline::new(Stream::hold(driver, stream)?, graph))));
+        caches.join(key, timeline, empty)
     }
 
-    /// Makes sure that `bytes` are mapped and idle in one piece, where any lane can take them.
-    /// `touch` sees them first.
+    /// Makes sure that the request's bytes are mapped and idle in one piece, where any cache can take
+    /// them. `touch` sees them first.
     pub(crate) fn reserve(
         &self,
         stream: Option<&dyn AnyStream>,
         request: &Request,
         touch: impl FnOnce(Extent),
     ) -> Result<()> {
-        let order = self.order(request, whole_zone(request))?;
-        let lease = self.join_lane(stream, &order)?;
-        if order.len > 0 && !self.passes_through() {
-            self.stock_up(lease.lane(), &order, touch)?;
+        let mut spec = BlockSpec::of(request, whole_zone(request))?;
+        let handle = self.join_cache(stream, spec.align)?;
+        if spec.len == 0 || self.passes_through() {
+            return Ok(());
         }
+        spec.info.requested = 0;
+        let (tiers, cache) = (self.tiers(), handle.cache());
+        let placed = Miss::new(tiers, cache, spec).serve();
+        let Placed { id, stamp, .. } =
+            placed.map_err(|error| error.for_request_of(request.size))?;
+        let id = BlockId { zone: spec.zone, range: id };
+        let block = cache.lock().withhold(FreedBlock { id, stamp, waits: Vec::new() });
+        touch(block.extent);
+        cache.release(block);
+        tiers.heap.free_list().on_prepaid();
+        reclaim::from(tiers, &tiers.heap.backing(), cache, 0, Need::AvoidGrowth).map(drop)
+    }
+
+    /// Adds one segment of huge pages to the free list. If there is no room, idle memory makes way.
+    pub(crate) fn reserve_huge(&self, request: &Request) -> Result<()> {
+        let tiers = self.tiers();
+        tiers.shared.fork_epoch.check()?;
+        let spec = BlockSpec::of(request, Zone::Main)?;
+        if spec.len == 0 || self.passes_through() {
+            return Ok(());
+        }
+        let mut backing = tiers.heap.backing();
+        if backing.add_huge_segment(spec.len)?.is_none() {
+            if spec.len <= tiers.heap.ceiling() {
+                reclaim::all(tiers, &backing)?;
+                backing.trim()?;
+            }
+            if backing.add_huge_segment(spec.len)?.is_none() {
+                return Err(snapshot::out_of_memory(tiers, &spec, backing.is_at_limit()));
+            }
+        }
+        tiers.heap.free_list().on_prepaid();
         Ok(())
     }
 
-    /// Adds one segment of huge pages to the stock.
-    pub(crate) fn reserve_huge(&self, request: &Request) -> Result<()> {
-        let order = self.order(request, Zone::Main)?;
-        if order.len > 0 && !self.passes_through() { self.stock_up_huge(&order) } else { Ok(()) }
+    /// Returns idle memory to the driver, and says how much.
+    pub(crate) fn trim(&self) -> Result<usize> {
+        self.shared().fork_epoch.check()?;
+        reclaim::trim(self.tiers())
     }
 
+    pub(crate) fn passes_through(&self) -> bool {
+        self.shared().observer().is_some_and(|it| it.placement() == Placement::OwnSegment)
+    }
+
+    /// The figures, after asking the driver which pending blocks have become free.
     pub(crate) fn usage(&self) -> Usage {
-        if !self.shared.fork_epoch.is_inherited() {
-            self.lanes.iter().for_each(|lane| lane.settle(Need::AvoidGrowth));
-        }
-        self.tally()
+        snapshot::caches(self.tiers()).for_each(|cache| cache.poll_pending(Need::AvoidGrowth));
+        snapshot::usage(self.tiers())
     }
 
-    /// The figures as they stand, without asking the driver what has finished.
-    fn tally(&self) -> Usage {
-        let mut usage = Usage::default();
-        if self.shared.fork_epoch.is_inherited() {
-            return usage;
-        }
-        self.lanes.iter().for_each(|lane| lane.tally(&mut usage));
-        self.heap.tally(&mut usage);
-        let peak = self.shared.totals.peak().min(usage.peak_reserved_bytes);
-        usage.peak_live_bytes = peak.max(usage.live_bytes);
-        usage
+    /// Each stream's handle and figures. A stream appears again for each graph that it has captured.
+    pub(crate) fn streams(&self) -> impl Iterator<Item = (usize, Usage)> {
+        snapshot::caches(self.tiers()).filter_map(|cache| cache.lock().stream_usage())
+    }
+
+    pub(crate) fn live_blocks(&self) -> Vec<LiveBlock> {
+        snapshot::blocks(self.tiers(), |state| state.live_blocks()).collect()
+    }
+
+    pub(crate) fn locate(&self, address: u64) -> Option<Allocation> {
+        let mut found =
+            snapshot::blocks(self.tiers(), |state| state.live_block_at(address as usize));
+        found.next().map(|block| block.allocation)
+    }
+
+    /// Visits each cache, which cannot be retired meanwhile.
+    pub(crate) fn for_each_cache(&self, mut visit: impl FnMut(&Cache) -> Result<()>) -> Result<()> {
+        self.tiers().caches.slots().try_for_each(|slot| {
+            let handle = RawBlock::empty(slot, &mut slot.cache.lock(), GRAIN);
+            visit(handle.cache())
+        })
+    }
+
+    /// Panics unless every cache and the heap are consistent, and agree. Nobody else uses the store.
+    pub(crate) fn validate(&self) {
+        let Tiers { caches, heap, .. } = self.tiers();
+        heap.backing().validate(caches.iter().flat_map(|cache| cache.lock().validate()).collect());
     }
 }
 
-impl Shared {
-    fn describe(&self, start: usize, len: usize, label: Label, home: Option<usize>) -> Allocation {
-        let owner = self.roster.name(label.worker).map(Owner::Worker);
-        let watch = self.watch.as_ref().filter(|_| !self.fork_epoch.is_inherited());
-        let guarded = watch.and_then(|watch| watch.address_in(start as u64..(start + len) as u64));
-        Allocation {
-            address: guarded.unwrap_or(start as u64),
-            requested_bytes: label.requested,
-            reserved_bytes: len,
-            residency: self.residency,
-            owner: owner.or(home.map(|handle| Owner::Stream(handle as u64))).unwrap_or(Owner::Host),
-            tag: label.tag,
-        }
+impl Drop for Store {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(shutdown::close);
     }
 }
 
@@ -315,5 +311,5 @@ fn whole_zone(request: &Request) -> Zone {
 
 #[inline]
 fn thread_key() -> Key {
-    Key::new([thread_id() % THREAD_LANES, 0], None)
+    Key::new([thread_id() % THREAD_CACHES, 0], None)
 }

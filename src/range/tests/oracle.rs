@@ -65,6 +65,11 @@ fn run_on(mut ranges: Ranges<usize>, ops: Vec<Op>) {
         assert_eq!(ranges.free_bytes(), runs.iter().map(|(run, _)| run.len).sum::<usize>());
         assert_eq!(ranges.used().count(), held.len());
         assert!(ranges.used().all(|(extent, &len)| extent.len == len));
+        let used: Vec<Extent> = ranges.used().map(|(extent, _)| extent).collect();
+        for address in (held.len() % 7..=GRAINS).step_by(7).map(|grain| grain * GRAIN + grain % 3) {
+            let holder = used.iter().find(|extent| (extent.start..extent.end()).contains(&address));
+            assert_eq!(ranges.used_at(address).map(|(extent, _)| extent), holder.copied());
+        }
 
         let (drained, expected): (_, Vec<_>) = match op {
             Op::Insert { at, grains, stamp } => {

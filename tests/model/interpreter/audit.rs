@@ -11,7 +11,7 @@ use super::streams::Stream;
 use super::witness::Tenant;
 use super::world::World;
 
-/// A capture's lane takes memory for small blocks in spans of up to this, and its graph holds them.
+/// A capture's cache takes memory for small blocks in spans of up to this, and its graph holds them.
 const SPAN: usize = 1 << 20;
 const GRAIN: usize = 256;
 
@@ -90,12 +90,13 @@ impl World {
         }
     }
 
-    /// P4 and P6, and the first half of P7.
+    /// No block was reused early, the books balance, and no limit was exceeded.
     pub fn audit(&mut self) {
         assert_eq!(self.witness.breaches(), [""; 0]);
         assert_eq!(self.sim.misuses(), [""; 0]);
         let mut pinned = 0;
         for device in 0..self.pools.len() {
+            stratapool::__validate(&self.pools[device]);
             let (stats, own) = (self.pools[device].stats(), Residency::Device { ordinal: device });
             self.audit_usage(device, own, stats.device);
             self.audit_usage(device, Residency::Pinned, stats.pinned);
@@ -149,7 +150,7 @@ impl World {
         }
     }
 
-    /// The second half of P7. Guards take room too, and in a capture what cannot be fenced is out of reach.
+    /// A request that fits is served. Guards take room too, and in a capture what cannot be fenced is out of reach.
     fn judge_refusal(
         &self,
         device: usize,

@@ -1,0 +1,85 @@
+//! The peak of live bytes over many caches, without a shared write for each block.
+
+use std::sync::Arc;
+
+use crossbeam_utils::CachePadded;
+
+use crate::sync::{AtomicUsize, Ordering};
+
+/// The sum of what a store's trackers have published, and the highest total that any has seen.
+#[derive(Default)]
+pub(crate) struct PeakTotals(CachePadded<(AtomicUsize, AtomicUsize)>);
+
+impl PeakTotals {
+    #[inline]
+    pub(crate) fn peak(&self) -> usize {
+        self.0.1.load(Ordering::Relaxed)
+    }
+
+    /// Raises the peak, if the published bytes and `unpublished` more exceed it.
+    #[inline]
+    pub(crate) fn observe(&self, unpublished: usize) {
+        self.raise_peak(self.0.0.load(Ordering::Relaxed) + unpublished);
+    }
+
+    #[inline]
+    fn raise_peak(&self, total: usize) {
+        if total > self.peak() {
+            self.0.1.fetch_max(total, Ordering::Relaxed);
+        }
+    }
+}
+
+/// One cache's or arena's share of the totals. What it has published is within
+/// [`STEP`](Self::STEP) of its live bytes.
+pub(crate) struct PeakTracker {
+    /// Between these two, live bytes need no publishing, and made no new peak when last checked.
+    low: usize,
+    high: usize,
+    published: usize,
+    totals: Arc<PeakTotals>,
+}
+
+impl PeakTracker {
+    pub(crate) const STEP: usize = 4 << 20;
+
+    pub(crate) fn new(totals: Arc<PeakTotals>) -> Self {
+        Self { low: 0, high: 0, published: 0, totals }
+    }
+
+    #[inline(always)]
+    pub(super) fn on_rise(&mut self, live: usize) {
+        if live > self.high {
+            self.check(live);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn on_fall(&mut self, live: usize) {
+        if live < self.low {
+            self.publish(live);
+        }
+    }
+
+    #[inline(never)]
+    fn check(&mut self, live: usize) {
+        self.report(live, if live > self.published + Self::STEP { live } else { self.published });
+    }
+
+    #[inline(never)]
+    pub(crate) fn publish(&mut self, live: usize) {
+        self.report(live, live);
+    }
+
+    fn report(&mut self, live: usize, published: usize) {
+        let (sum, peak) = &*self.totals.0;
+        let change = published.wrapping_sub(std::mem::replace(&mut self.published, published));
+        let sum = match change {
+            0 => sum.load(Ordering::Relaxed),
+            _ => sum.fetch_add(change, Ordering::Relaxed).wrapping_add(change),
+        };
+        self.totals.raise_peak(sum - published + live);
+        self.low = published.saturating_sub(Self::STEP);
+        self.high = published + peak.load(Ordering::Relaxed).saturating_sub(sum).min(Self::STEP);
+    }
+}

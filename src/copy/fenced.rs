@@ -1,0 +1,51 @@
+//! Work that the pool queues itself, with one fence for all the blocks that it uses.
+#![forbid(unsafe_code)]
+
+use crate::backend::{Driver, RawStream};
+use crate::error::Result;
+use crate::order::{Destination, Intent, Timeline, Tracking, Use, Uses};
+use crate::store::RawBlock;
+
+/// A block whose stream has been made to wait for its conflicting uses.
+struct Prepared<'a> {
+    block: &'a RawBlock,
+    uses: &'a Uses,
+    next: Use<'a>,
+    noted_before: u64,
+}
+
+/// Queues `work` after the conflicting uses of `blocks`, and notes it as a use of each.
+pub(crate) fn queue_fenced<const N: usize>(
+    driver: &dyn Driver,
+    stream: RawStream,
+    blocks: [Option<(&RawBlock, Intent)>; N],
+    work: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    let mut tracked = [const { None }; N];
+    for (place, (block, intent)) in tracked.iter_mut().zip(blocks.into_iter().flatten()) {
+        let next = Use { stream, intent, tracking: Tracking::Promised };
+        *place = block.tracked_uses()?.map(|uses| Prepared { block, uses, next, noted_before: 0 });
+    }
+    if tracked.iter().all(Option::is_none) {
+        return work();
+    }
+    let destination = Destination::of(driver, stream)?.ok_or(Destination::BLOCKED)?;
+    for Prepared { block, uses, next, noted_before } in tracked.iter_mut().flatten() {
+        *noted_before = uses.prepare(block.home(), next, &destination)?;
+    }
+    let capture = destination.capture();
+    let fence = driver.event(stream.context, capture.is_some())?;
+
+    let unfenced = tracked.each_ref().map(|each| each.as_ref().map(|each| each.block.unfenced()));
+    let outcome = work();
+    let homes = tracked.iter().flatten().filter_map(|each| each.block.home());
+    let recorded = Timeline::record_milestone(homes.filter(|_| capture.is_none()), stream, &fence);
+    let milestone = (destination.confirm(driver, stream).inspect_err(|_| fence.discard()))
+        .and(recorded)
+        .or_else(|error| outcome.clone().and(Err(error)))?;
+    for Prepared { block, uses, next, noted_before } in tracked.iter().flatten() {
+        uses.finish(block.home(), next, capture, *noted_before, milestone.clone());
+    }
+    unfenced.into_iter().flatten().for_each(|block| block.resolve());
+    outcome
+}

@@ -1,0 +1,298 @@
+//! The ownership of one block.
+
+use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
+
+use once_cell::race::OnceBox;
+
+use super::observer::{FreedOn, LiveBlock, OwnWork};
+use super::shared::Shared;
+use crate::backend::Fence;
+use crate::cache::{
+    BlockId, BlockInfo, BlockSpec, Cache, CacheState, FreedBlock, KeepAlive, Slot, block_len,
+};
+use crate::error::Result;
+use crate::order::{CLEAN, GRAPH_ONLY, Intent, Timeline, Use, Uses};
+use crate::range::Placed;
+use crate::residency::Residency;
+use crate::stats::Allocation;
+
+/// A block, which goes back to its cache on drop.
+///
+/// Counting references to the store would double the atomic operations on the fast path. Instead
+/// each cache counts these handles under its own lock, and while that count is above zero:
+///
+/// - the table of caches is alive, held by the store or else by this cache's [`KeepAlive`];
+/// - so the cache is, which only the table's drop frees;
+/// - and the cache's timeline does not change.
+pub(crate) struct RawBlock {
+    slot: NonNull<Slot<Shared>>,
+    timeline: Option<NonNull<Timeline>>,
+    address: usize,
+    /// As requested.
+    len: usize,
+    /// The stamp with which the block was last freed.
+    inherited: u64,
+    /// `None` for an empty block.
+    id: Option<BlockId>,
+    /// Made on the first use by a stream. It is dropped by hand, to keep that off the fast path.
+    uses: ManuallyDrop<OnceBox<Uses>>,
+}
+
+// SAFETY: the pointers stand for shared references to a `Slot` and a `Timeline`, which are `Sync`.
+unsafe impl Send for RawBlock where Timeline: Sync {}
+// SAFETY: as above.
+unsafe impl Sync for RawBlock where Timeline: Sync {}
+
+impl RawBlock {
+    /// `state` is that of the slot's cache.
+    #[inline]
+    pub(super) fn empty(slot: &Slot<Shared>, state: &mut CacheState, align: usize) -> Self {
+        state.on_handle_made();
+        let timeline = state.timeline().map(|timeline| NonNull::from(&**timeline));
+        Self {
+            slot: NonNull::from(slot),
+            timeline,
+            // An empty host slice must be aligned and not null. cudarc's empty buffers are null.
+            address: if timeline.is_some() { 0 } else { align },
+            len: 0,
+            inherited: CLEAN,
+            id: None,
+            uses: ManuallyDrop::new(OnceBox::new()),
+        }
+    }
+
+    #[inline]
+    pub(super) fn fill(&mut self, placed: Placed, spec: &BlockSpec) {
+        self.address = placed.start;
+        self.len = spec.info.requested;
+        self.inherited = placed.stamp;
+        self.id = Some(BlockId { zone: spec.zone, range: placed.id });
+    }
+
+    /// The same block, moved field by field. One that a slow path has returned through memory can
+    /// then join the fast path's in registers.
+    #[inline(always)]
+    pub(crate) fn unspill(self) -> Self {
+        let mut old = ManuallyDrop::new(self);
+        #[expect(clippy::map_identity, reason = "it takes the id apart too")]
+        let id = old.id.take().map(|BlockId { zone, range }| BlockId { zone, range });
+        Self { id, uses: std::mem::take(&mut old.uses), ..*old }
+    }
+
+    /// Tells the store's observer, if it has one, of this new block with `front` bytes of guard.
+    pub(super) fn announce(&mut self, front: usize) {
+        let Some(observer) = self.shared().observer() else { return };
+        match observer.on_allocate(self.cache(), self.snapshot(), front) {
+            OwnWork::Nothing => {}
+            OwnWork::Until(stamp) => self.inherited = stamp,
+            OwnWork::Unfenced => self.lose_track(),
+        }
+    }
+
+    #[inline]
+    fn slot(&self) -> &Slot<Shared> {
+        // SAFETY: this handle is counted, so the slot is alive.
+        unsafe { self.slot.as_ref() }
+    }
+
+    #[inline]
+    pub(super) fn cache(&self) -> &Cache {
+        &self.slot().cache
+    }
+
+    /// The timeline of a device block's own stream.
+    #[inline]
+    pub(crate) fn home(&self) -> Option<&Timeline> {
+        // SAFETY: this handle is counted, so the cache still holds this timeline.
+        self.timeline.map(|timeline| unsafe { timeline.as_ref() })
+    }
+
+    /// The handle of that stream.
+    pub(super) fn stream(&self) -> Option<usize> {
+        self.home().map(|home| home.stream.raw.handle)
+    }
+
+    #[inline]
+    pub(crate) fn shared(&self) -> &Shared {
+        &self.slot().shared
+    }
+
+    #[inline]
+    pub(crate) fn address(&self) -> usize {
+        self.address
+    }
+
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub(crate) fn residency(&self) -> Residency {
+        self.shared().residency
+    }
+
+    pub(crate) fn describe(&self) -> Allocation {
+        self.snapshot().allocation
+    }
+
+    /// An empty block has no tag or worker, and a forked child cannot look them up.
+    fn snapshot(&self) -> LiveBlock {
+        let id = self.id.as_ref().filter(|_| !self.shared().fork_epoch.is_inherited());
+        let (len, info) = match id.and_then(|id| self.cache().lock().live_block(id)) {
+            Some((extent, info)) => (extent.len, info),
+            None => {
+                (block_len(self.len), BlockInfo { requested: self.len, ..BlockInfo::default() })
+            }
+        };
+        let mut block = self.shared().describe(self.address, len, info, self.stream());
+        block.allocation.address = self.address as u64;
+        block
+    }
+
+    /// Orders work that is about to be queued: see [`Uses::begin`].
+    pub(crate) fn begin(&self, next: Use) -> Result<Option<Fence>> {
+        let (Some(uses), Some(driver)) = (self.tracked_uses()?, &self.shared().driver) else {
+            return Ok(None);
+        };
+        uses.begin(driver, self.home(), next)
+    }
+
+    /// `None` if work on the block needs no order: it is empty, or pageable, which a copy is done with
+    /// when its call returns.
+    pub(crate) fn tracked_uses(&self) -> Result<Option<&Uses>> {
+        self.shared().fork_epoch.check()?;
+        Ok((self.shared().driver.is_some() && self.id.is_some()).then(|| self.uses()))
+    }
+
+    /// Says that work may have been queued with no fence after it.
+    pub(crate) fn lose_track(&self) {
+        if !self.shared().fork_epoch.is_inherited() {
+            self.uses().lose_track();
+        }
+    }
+
+    /// Loses track of the block when the guard drops, as in a panic, unless it is resolved first.
+    pub(crate) fn unfenced(&self) -> Unfenced<'_> {
+        Unfenced(self)
+    }
+
+    /// Says that the block's uses cover all work on it, so that its free need not look at its home.
+    pub(crate) fn leave_home(&self) {
+        if !self.shared().fork_epoch.is_inherited() {
+            self.uses().leave_home();
+        }
+    }
+
+    /// Blocks until the CPU may use the block with `intent`.
+    #[inline]
+    pub(crate) fn wait_for_host(&self, intent: Intent) -> Result<()> {
+        self.shared().fork_epoch.check()?;
+        let Some(uses) = self.uses.get() else { return Ok(()) };
+        uses.wait_on_host(intent)?;
+        if intent == Intent::Exclusive {
+            uses.forget_finished();
+        }
+        Ok(())
+    }
+
+    fn uses(&self) -> &Uses {
+        self.uses.get_or_init(|| {
+            if self.residency() == Residency::Pinned {
+                self.note_transfer();
+            }
+            Box::new(Uses::new(self.inherited))
+        })
+    }
+
+    pub(super) fn note_transfer(&self) {
+        if self.id.as_ref().is_some_and(|id| self.cache().lock().on_transfer(id)) {
+            self.shared().on_first_transfer(self.len);
+        }
+    }
+
+    /// Ends the handle under the cache's lock. Once that is released, another thread may free the cache.
+    #[inline(always)]
+    fn give_back(&self, put: impl FnOnce(&mut CacheState)) -> Option<KeepAlive> {
+        let mut state = self.cache().lock();
+        put(&mut state);
+        state.on_handle_dropped()
+    }
+
+    fn freed_on(&self) -> FreedOn {
+        let has_left_home = self.uses.get().is_some_and(Uses::has_left_home);
+        if has_left_home { FreedOn::OtherStream } else { FreedOn::Home }
+    }
+
+    /// Leaves the handle empty, and fences what it must.
+    #[inline]
+    fn surrender(&mut self) -> Option<FreedBlock> {
+        let at_home = self.freed_on() == FreedOn::Home;
+        let uses = std::mem::take(&mut *self.uses);
+        let id = self.id.take()?;
+        let home = self.home().filter(|_| at_home);
+        let waits = Uses::waits_at_free(uses.get(), home);
+        // Work that the cache's own graph has captured has no slot.
+        let inherited = self.home().map_or(CLEAN, |_| self.inherited.max(GRAPH_ONLY));
+        Some(FreedBlock { id, waits, stamp: home.map_or(inherited, Timeline::stamp_free) })
+    }
+
+    /// The drop of a block that streams have used, or whose own stream cannot be fenced later.
+    #[inline(never)]
+    fn drop_fenced(&mut self) -> Option<KeepAlive> {
+        let (freed, mut unwanted) = (self.surrender(), None);
+        self.give_back(|state| unwanted = freed.map(|freed| state.free_after_waits(freed)))
+    }
+
+    /// The drop of a block whose store has an observer, or was inherited through a fork.
+    #[cold]
+    fn drop_diverted(&mut self) -> Option<KeepAlive> {
+        self.shared().fork_epoch.check().ok()?;
+        let on = self.freed_on();
+        if let Some(freed) = self.surrender()
+            && let Some(observer) = self.shared().observer()
+        {
+            observer.on_free(self.cache(), self.address as u64, freed, on);
+        }
+        self.give_back(|_| ())
+    }
+}
+
+#[must_use]
+pub(crate) struct Unfenced<'a>(&'a RawBlock);
+
+impl Unfenced<'_> {
+    /// The work is fenced, or over.
+    pub(crate) fn resolve(self) {
+        std::mem::forget(self);
+    }
+}
+
+impl Drop for Unfenced<'_> {
+    fn drop(&mut self) {
+        self.0.lose_track();
+    }
+}
+
+impl Drop for RawBlock {
+    #[inline(always)]
+    fn drop(&mut self) {
+        let _keep_alive = if self.shared().is_diverted() {
+            self.drop_diverted()
+        // An arena's chunk has a range but no length.
+        } else if self.uses.get().is_some()
+            || self.home().is_some_and(|home| home.eager)
+            || self.len == 0
+        {
+            self.drop_fenced()
+        } else {
+            let (id, stamp) = (self.id.take(), self.home().map_or(CLEAN, Timeline::now));
+            self.give_back(|state| {
+                if let Some(id) = id {
+                    state.free(id, self.len, stamp);
+                }
+            })
+        };
+    }
+}

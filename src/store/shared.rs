@@ -1,0 +1,115 @@
+//! What a block can reach of its store.
+#![forbid(unsafe_code)]
+
+use std::any::Any;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::observer::{LiveBlock, Observer};
+use super::worker_names::WorkerNames;
+use crate::backend::Driver;
+use crate::cache::{BlockInfo, PeakTotals};
+use crate::process::ForkEpoch;
+use crate::residency::Residency;
+use crate::stats::{Allocation, Owner};
+use crate::sync::Ordering;
+use crate::sync::unmodelled::{AtomicU64, OnceLock};
+
+/// The public fields never change.
+pub(crate) struct Shared {
+    pub residency: Residency,
+    /// `None` for pageable memory.
+    pub driver: Option<Arc<dyn Driver>>,
+    pub fork_epoch: ForkEpoch,
+    pub totals: Arc<PeakTotals>,
+    pub worker_names: Arc<WorkerNames>,
+    /// For `copy`, which keeps a device store's staging here.
+    pub attachment: OnceLock<Box<dyn Any + Send + Sync>>,
+    observer: Option<Box<dyn Observer>>,
+    /// `fork_epoch`, or that of no process if there is an observer.
+    undiverted_in: ForkEpoch,
+    limit_waits: AtomicU64,
+    limit_wait_nanos: AtomicU64,
+    transferred: AtomicU64,
+}
+
+impl Shared {
+    pub(crate) fn new(
+        residency: Residency,
+        driver: Option<Arc<dyn Driver>>,
+        worker_names: Arc<WorkerNames>,
+        observer: Option<Box<dyn Observer>>,
+    ) -> Self {
+        let fork_epoch = ForkEpoch::now();
+        Self {
+            residency,
+            driver,
+            fork_epoch,
+            totals: Arc::default(),
+            worker_names,
+            attachment: OnceLock::new(),
+            undiverted_in: if observer.is_some() { ForkEpoch::NEVER } else { fork_epoch },
+            observer,
+            limit_waits: AtomicU64::new(0),
+            limit_wait_nanos: AtomicU64::new(0),
+            transferred: AtomicU64::new(0),
+        }
+    }
+
+    /// Whether the store has an observer, or was inherited through a fork. One test covers both, so
+    /// that the debugging modes cost nothing while they are off.
+    #[inline(always)]
+    pub(super) fn is_diverted(&self) -> bool {
+        self.undiverted_in.is_inherited()
+    }
+
+    /// A forked child has none, since the observer's locks may be held for ever there.
+    pub(crate) fn observer(&self) -> Option<&dyn Observer> {
+        self.observer.as_deref().filter(|_| !self.fork_epoch.is_inherited())
+    }
+
+    /// The block whose range has `len` bytes from `start`.
+    pub(super) fn describe(
+        &self,
+        start: usize,
+        len: usize,
+        info: BlockInfo,
+        stream: Option<usize>,
+    ) -> LiveBlock {
+        let worker = self.worker_names.get(info.worker).map(Owner::Worker);
+        let guarded =
+            self.observer().and_then(|it| it.address_in(start as u64..(start + len) as u64));
+        let allocation = Allocation {
+            address: guarded.unwrap_or(start as u64),
+            requested_bytes: info.requested,
+            reserved_bytes: len,
+            residency: self.residency,
+            owner: worker
+                .or(stream.map(|handle| Owner::Stream(handle as u64)))
+                .unwrap_or(Owner::Host),
+            tag: info.tag,
+        };
+        LiveBlock { allocation, stream, transferred: info.transferred }
+    }
+
+    /// A request has waited for room, for this long in all.
+    pub(super) fn on_waited(&self, time: Duration) {
+        self.limit_waits.fetch_add(1, Ordering::Relaxed);
+        self.limit_wait_nanos.fetch_add(time.as_nanos() as u64, Ordering::Relaxed);
+    }
+
+    /// How many requests have waited for room, and for how long.
+    pub(crate) fn waits(&self) -> (u64, Duration) {
+        let nanos = self.limit_wait_nanos.load(Ordering::Relaxed);
+        (self.limit_waits.load(Ordering::Relaxed), Duration::from_nanos(nanos))
+    }
+
+    pub(super) fn on_first_transfer(&self, bytes: usize) {
+        self.transferred.fetch_add(bytes as u64, Ordering::Relaxed);
+    }
+
+    /// The requested bytes of all the pinned blocks that a stream has used.
+    pub(crate) fn transferred(&self) -> u64 {
+        self.transferred.load(Ordering::Relaxed)
+    }
+}
