@@ -26,35 +26,27 @@
 //!
 //! # Layers
 //!
-//! The modules of a row use only each other and those below.
+//! A module uses only those in the rows below its own. `docs/architecture.md` follows a request through
+//! them, and has the glossary.
 //!
 //! | modules | job |
 //! | --- | --- |
 //! | `interop` | cudarc's contexts, streams and traits |
-//! | `raw` | the global pools, and their blocks by address, for the C library |
-//! | `pool`, `arena`, `buffer` | the public types: routing, scratch, typed buffers and their copies |
-//! | `report` | who holds what, as data and as text |
+//! | `raw`, `arena` | the global pools, and their blocks by address; per-worker scratch |
+//! | `pool` | the public pools, and their configuration |
+//! | `buffer`, `report` | typed buffers; who holds what, as data and as text |
+//! | `bump` | the allocator behind CPU scratch |
 //! | `allocator` | the one trait, and its block |
-//! | `store` | one kind of memory, shared out in lanes; limits and statistics |
-//! | `watch` | recordings, and what checked mode has found |
-//! | `heap`, `order` | pages and segments; who may touch what, and when |
-//! | `request` | what is asked of an allocator |
+//! | `copy`, `debug` | the pool's own copies; recording, checked mode and pass-through mode |
+//! | `store` | one kind of memory: the warm path, misses, trims and statistics |
+//! | `cache` | the blocks of one stream or thread |
+//! | `heap`, `order` | pages and segments; who may touch a block, and when |
+//! | `policy`, `request` | tuning constants and decisions; what is asked of an allocator |
 //! | `backend` | the only code that calls a driver: `Cuda` or `Sim` |
-//! | `range`, `list`, `size`, `sync`, `process` | the range allocator, a list that only grows, sizes as text, locks, forks and exit |
-//! | `error`, `stats`, `residency` | plain data |
-//!
-//! The host pool and the CPU arena have no backend, which is why their memory is never pinned.
-//!
-//! # Glossary
-//!
-//! - **Residency**: where memory is. Pageable, pinned, or on a device.
-//! - **Live**, **padding**, **pending**, **cached**, **reserved**: see [`Usage`].
-//! - **Home**: the stream that a device block was allocated on. Any other is *abroad*.
-//! - **Lane**: the memory of one stream, capture or thread, under a lock of its own.
-//! - **Stock**: mapped memory that no lane holds and no work can touch.
-//! - **Fence**: an event that shows when the work queued before it has run.
-//! - **Stamp**: the *epoch* of its stream in which a range was freed. A fence ends an epoch.
-//! - **Pressure**: the state of a request that the limit or the driver allows no new memory.
+//! | `range`, `list`, `size`, `process` | the range allocator; a list that only grows; sizes as text; forks and exit |
+//! | `sync`, `error` | locks and atomics; errors |
+//! | `stats` | figures |
+//! | `residency` | where memory is |
 #![warn(missing_debug_implementations, clippy::missing_errors_doc)]
 #![warn(clippy::exhaustive_enums, clippy::exhaustive_structs)]
 

@@ -41,7 +41,9 @@ impl Reader<'_> {
         let with = |last: &syn::Ident| [path, &[last.to_string()]].concat();
         let (path, alias) = match tree {
             UseTree::Path(part) => return self.import(&part.tree, &with(&part.ident), is_use),
-            UseTree::Group(all) => return all.items.iter().for_each(|t| self.import(t, path, is_use)),
+            UseTree::Group(all) => {
+                return all.items.iter().for_each(|t| self.import(t, path, is_use));
+            }
             UseTree::Name(name) => (with(&name.ident), Some(&name.ident)),
             UseTree::Rename(name) => (with(&name.ident), Some(&name.rename)),
             UseTree::Glob(_) => (path.to_vec(), None),
@@ -57,7 +59,8 @@ impl Reader<'_> {
 
     /// The file that defines `name`, unless another crate does.
     fn file_of(&self, name: &[String], hops: usize) -> Option<Name> {
-        let imported = (1..=name.len()).find_map(|len| Some((self.imports.get(&name[..len])?, len)));
+        let imported =
+            (1..=name.len()).find_map(|len| Some((self.imports.get(&name[..len])?, len)));
         if let Some((source, len)) = imported.filter(|_| !self.mentions.contains_key(name)) {
             return self.file_of(&[source, &name[len..]].concat(), hops.checked_sub(1)?);
         }
@@ -81,7 +84,11 @@ impl Visit<'_> for Reader<'_> {
         } else {
             let outer = std::mem::replace(&mut self.file, self.module.clone());
             let path = self.folder.unwrap().join(self.module.join("/"));
-            self.read(&if path.join("mod.rs").exists() { path.join("mod.rs") } else { path.with_extension("rs") });
+            self.read(&if path.join("mod.rs").exists() {
+                path.join("mod.rs")
+            } else {
+                path.with_extension("rs")
+            });
             self.file = outer;
         }
         self.module.pop();
@@ -136,7 +143,10 @@ fn cycles(files: &Graph) -> BTreeSet<String> {
         let cut = |name: &Name| name[..depth.min(name.len())].to_vec();
         let mut graph = Graph::new();
         for (file, used) in files {
-            graph.entry(cut(file)).or_default().extend(used.iter().map(cut).filter(|u| *u != cut(file)));
+            graph
+                .entry(cut(file))
+                .or_default()
+                .extend(used.iter().map(cut).filter(|u| *u != cut(file)));
         }
         let reaches = |from: &Name, to: &Name| {
             let (mut seen, mut next) = (BTreeSet::new(), vec![from]);
@@ -158,13 +168,17 @@ fn no_module_uses_one_above_it_or_beside_it() {
     let (_, section) = include_str!("../src/lib.rs").split_once("//! # Layers").unwrap();
     let table = section.lines().filter_map(|line| line.strip_prefix("//! | `"));
     let names = |line: &'static str| line.split('|').next().unwrap().split('`').step_by(2);
-    let rows: BTreeMap<&str, usize> =
-        table.enumerate().flat_map(|(row, line)| names(line).map(move |name| (name, row))).collect();
-    let row = |file: &Name| *rows.get(&*file[0]).unwrap_or_else(|| panic!("the table lacks {file:?}"));
+    let rows: BTreeMap<&str, usize> = table
+        .enumerate()
+        .flat_map(|(row, line)| names(line).map(move |name| (name, row)))
+        .collect();
+    let row =
+        |file: &Name| *rows.get(&*file[0]).unwrap_or_else(|| panic!("the table lacks {file:?}"));
 
     let mut faults = Vec::new();
     for (file, used) in uses_of("src/lib.rs").iter().filter(|(file, _)| !file.is_empty()) {
-        let is_fault = |used: &&Name| used.is_empty() || used[0] != file[0] && row(used) <= row(file);
+        let is_fault =
+            |used: &&Name| used.is_empty() || used[0] != file[0] && row(used) <= row(file);
         faults.extend(used.iter().filter(is_fault).map(|used| format!("{file:?} uses {used:?}")));
     }
     assert_eq!(faults, [""; 0]);

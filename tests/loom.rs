@@ -287,7 +287,7 @@ fn a_fence_against_a_free() {
     });
 }
 
-/// The retired lane's place goes to another stream, while its first stream comes back to it.
+/// The retired cache's place goes to another stream, while its first stream comes back to it.
 #[test]
 fn retiring_a_lane_against_joining_it() {
     explore(3, || {
@@ -308,7 +308,7 @@ fn retiring_a_lane_against_joining_it() {
     });
 }
 
-/// Memory that one request is taking from a lane must not be out of the other's sight.
+/// Memory that one request is taking from a cache must not be out of the other's sight.
 #[test]
 fn two_requests_against_each_other_for_a_third_lanes_memory() {
     explore(1, || {
@@ -325,7 +325,7 @@ fn two_requests_against_each_other_for_a_third_lanes_memory() {
     });
 }
 
-/// What a poll has learnt of one pending block must not free a later one, after the lane's retirement.
+/// What a poll has learnt of one pending block must not free a later one, after the cache's retirement.
 #[test]
 fn polling_pending_blocks_against_a_trim() {
     explore(3, || {
