@@ -26,13 +26,13 @@ fn check(input: impl Read) -> Result<(Summary, Vec<(Allocation, String)>), Strin
     let outcome = trace::read::<trace::Error>(input, |event| {
         match event {
             Event::Allocate { allocation, tag } => {
-                assert!(allocation.slot <= most && allocation.stream < trace::MAX_STREAMS);
+                assert!(allocation.slot <= most && allocation.stream < trace::format::MAX_STREAMS);
                 assert_eq!(live.insert(allocation.slot, allocation), None);
                 most = live.len().max(most);
                 all.push((allocation, tag.to_owned()));
             }
             Event::Free { allocation, stream } => {
-                assert!(stream < trace::MAX_STREAMS);
+                assert!(stream < trace::format::MAX_STREAMS);
                 assert_eq!(live.remove(&allocation.slot), Some(allocation));
             }
         }

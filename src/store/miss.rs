@@ -1,7 +1,7 @@
 //! What a request does when its cache has nothing that fits.
 #![forbid(unsafe_code)]
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::gather::{Gather, Gathered, Reach};
 use super::tiers::Tiers;
@@ -27,13 +27,21 @@ pub(super) struct Miss<'a> {
     /// Each deadline starts when it is first needed.
     timeout: Option<Backoff>,
     grace: Option<Backoff>,
-    waited: Option<Duration>,
+    has_waited: bool,
 }
 
 impl<'a> Miss<'a> {
     pub(super) fn new(tiers: &'a Tiers, cache: &'a Cache, spec: BlockSpec) -> Self {
         cache.lock().on_miss_begun();
-        Self { tiers, cache, spec, is_work_queued: false, timeout: None, grace: None, waited: None }
+        Self {
+            tiers,
+            cache,
+            spec,
+            is_work_queued: false,
+            timeout: None,
+            grace: None,
+            has_waited: false,
+        }
     }
 
     pub(super) fn serve(mut self) -> Result<Placed> {
@@ -42,7 +50,7 @@ impl<'a> Miss<'a> {
             return Err(self.out_of_memory(heap.limit().is_some_and(|limit| len > limit)));
         }
         loop {
-            let _polling = self.waited.map(|_| about_to_poll());
+            let _polling = self.has_waited.then(about_to_poll);
             self.cache.poll_pending(Need::AvoidGrowth);
             if let Some(placed) = self.reuse() {
                 return Ok(placed);
@@ -94,7 +102,7 @@ impl<'a> Miss<'a> {
                 if self.spec.len > heap.ceiling() || !is_hopeful || !backoff.pause() {
                     return Err(self.out_of_memory(at_limit));
                 }
-                *self.waited.get_or_insert_default() += paused.elapsed();
+                self.on_paused_since(paused);
             }
         }
     }
@@ -192,8 +200,13 @@ impl<'a> Miss<'a> {
         if !deadlines.into_iter().flatten().any(Backoff::pause) {
             return Err(self.out_of_memory(at_limit));
         }
-        *self.waited.get_or_insert_default() += paused.elapsed();
+        self.on_paused_since(paused);
         Ok(())
+    }
+
+    fn on_paused_since(&mut self, paused: Instant) {
+        let requests = u64::from(!std::mem::replace(&mut self.has_waited, true));
+        self.tiers.shared.on_waited(requests, paused.elapsed());
     }
 
     fn gather(&self, reach: Reach) -> Gather<'a> {
@@ -215,6 +228,5 @@ impl<'a> Miss<'a> {
 impl Drop for Miss<'_> {
     fn drop(&mut self) {
         self.cache.lock().on_miss_ended();
-        self.waited.inspect(|&time| self.tiers.shared.on_waited(time));
     }
 }

@@ -92,9 +92,9 @@ impl Shared {
         LiveBlock { allocation, stream, transferred: info.transferred }
     }
 
-    /// A request has waited for room, for this long in all.
-    pub(super) fn on_waited(&self, time: Duration) {
-        self.limit_waits.fetch_add(1, Ordering::Relaxed);
+    /// A request has slept for room. It counts as 1 the first time, and then as 0.
+    pub(super) fn on_waited(&self, requests: u64, time: Duration) {
+        self.limit_waits.fetch_add(requests, Ordering::Relaxed);
         self.limit_wait_nanos.fetch_add(time.as_nanos() as u64, Ordering::Relaxed);
     }
 

@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 
-use crate::Failure;
+use crate::failure::Failure;
 
 /// Opens a file, or standard input for `-`. A terminal shows how much has been read, until the
 /// reader is dropped.

@@ -9,7 +9,8 @@ use serde::Serialize;
 use stratapool::cudarc::driver::sys;
 use stratapool::{Backend, Cuda, Error, HeapInfo, Pool, Result, Sim};
 
-use crate::{Failure, console};
+use crate::console;
+use crate::failure::Failure;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -5,6 +5,7 @@
 
 mod console;
 mod engine;
+mod failure;
 mod info;
 mod machine;
 mod options;
@@ -13,8 +14,6 @@ mod replay;
 mod report;
 mod trace;
 
-use std::io;
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -40,28 +39,6 @@ enum Command {
     Info(info::Args),
 }
 
-/// Why a command has no result.
-#[derive(Debug, thiserror::Error)]
-enum Failure {
-    #[error("cannot open {}: {error}", path.display())]
-    Open { path: PathBuf, error: io::Error },
-    #[error("cannot write {}: {error}", path.display())]
-    Write { path: PathBuf, error: io::Error },
-    #[error(transparent)]
-    Trace(#[from] trace::Error),
-    #[error("--backend cuda needs a GPU (--backend sim does not): {0}")]
-    NoGpu(stratapool::Error),
-    #[error(transparent)]
-    Pool(#[from] stratapool::Error),
-    #[error("cannot write the result: {0}")]
-    Output(io::Error),
-}
-
-impl Failure {
-    /// The same as clap's for a bad argument.
-    const EXIT_CODE: u8 = 2;
-}
-
 fn main() -> ExitCode {
     let command = Cli::parse().command;
     let variables = info::variables();
@@ -82,6 +59,6 @@ fn main() -> ExitCode {
     };
     result.unwrap_or_else(|failure| {
         console::complain("error", failure);
-        ExitCode::from(Failure::EXIT_CODE)
+        ExitCode::from(2) // as clap's for a bad argument
     })
 }

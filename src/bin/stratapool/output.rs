@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use same_file::Handle;
 
-use crate::Failure;
+use crate::failure::Failure;
 
 pub struct Output {
     /// As the user spelt it.

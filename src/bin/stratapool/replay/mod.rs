@@ -8,9 +8,10 @@ use std::process::ExitCode;
 use stratapool::{Cuda, Sim};
 
 use crate::engine::Engine;
+use crate::failure::Failure;
 use crate::machine::Machine;
 use crate::options::PoolOptions;
-use crate::{Failure, console, trace};
+use crate::{console, trace};
 use outcome::Outcome;
 
 #[derive(clap::Args)]

@@ -21,9 +21,10 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use crate::engine::Engine;
+use crate::failure::Failure;
 use crate::options::PoolOptions;
 use crate::output::Output;
-use crate::{Failure, console, trace};
+use crate::{console, trace};
 use history::History;
 use sketch::Sketch;
 use summary::Summary;

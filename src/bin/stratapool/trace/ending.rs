@@ -2,10 +2,13 @@
 
 use std::collections::HashSet;
 
+use super::action::Action;
 use super::error::{Cause, Flaw};
-use super::header::{Column, Header};
-use super::record::{Action, Record};
-use super::{Ledger, Row};
+use super::format::Column;
+use super::header::Header;
+use super::ledger::Ledger;
+use super::record::Record;
+use super::row::Row;
 
 /// These bound the evidence kept, since every row may have a tag of its own.
 const MAX_ENDINGS: usize = 2048;

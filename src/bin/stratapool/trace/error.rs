@@ -2,8 +2,7 @@
 
 use std::{fmt, io};
 
-use super::header::Column;
-use super::{MAX_LINE_BYTES, MAX_STREAMS, MAX_TITLE_LINES};
+use super::format::{Column, MAX_LINE_BYTES, MAX_STREAMS, MAX_TITLE_LINES};
 
 /// A cause, and the line that it was met on.
 #[derive(Debug)]

@@ -1,41 +1,12 @@
 //! Finds the header, and with it the separator and the place of each column.
 
-use std::fmt;
-
-use super::MAX_TITLE_LINES;
-use super::Row;
+use super::action::Action;
 use super::error::{Cause, Error};
+use super::format::{Column, MAX_TITLE_LINES};
 use super::lines::Lines;
-use super::record::Action;
+use super::row::Row;
 
 const SEPARATORS: [u8; 3] = *b",;\t";
-
-/// The columns that are read. A variant's name is the column's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Column {
-    Action,
-    Pointer,
-    Size,
-    Stream,
-    Residency,
-    Tag,
-}
-
-impl Column {
-    const REQUIRED: [Self; 3] = [Self::Action, Self::Pointer, Self::Size];
-    const ALL: [Self; 6] =
-        [Self::Action, Self::Pointer, Self::Size, Self::Stream, Self::Residency, Self::Tag];
-
-    fn named(cell: &[u8]) -> Option<Self> {
-        (Self::ALL.into_iter()).find(|c| cell.eq_ignore_ascii_case(c.to_string().as_bytes()))
-    }
-}
-
-impl fmt::Display for Column {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(self, f)
-    }
-}
 
 pub(super) struct Header {
     /// What each cell is; `None` for a column that is not read.

@@ -2,9 +2,11 @@
 
 use std::collections::HashMap;
 
+use super::action::Action;
 use super::error::{Cause, Error};
-use super::record::{Action, Record};
-use super::{Allocation, Entry, Event, MAX_STREAMS, Residency, Summary};
+use super::format::MAX_STREAMS;
+use super::record::Record;
+use super::{Allocation, Entry, Event, Residency, Summary};
 
 #[derive(Default)]
 pub(super) struct Ledger {

@@ -5,8 +5,8 @@ use std::io::{self, BufRead, BufReader, Cursor, ErrorKind, Read};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
 
-use super::MAX_LINE_BYTES;
 use super::error::{Cause, Error};
+use super::format::MAX_LINE_BYTES;
 
 const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
 const OTHER_FORMATS: [(&[u8], &str); 4] = [

@@ -12,8 +12,11 @@
 //! Nothing here names the library or the rest of the binary, so that a fuzz target or a benchmark
 //! can include this module with `#[path]`.
 
+mod action;
 mod ending;
 mod error;
+mod event;
+pub mod format;
 mod header;
 mod ledger;
 mod lines;
@@ -28,90 +31,12 @@ use std::io::Read;
 use ending::{Endings, Verdict};
 use error::Cause;
 pub use error::Error;
+pub use event::{Allocation, Entry, Event, Origin, Residency};
 use header::Header;
 use ledger::Ledger;
 use lines::Lines;
 use record::Record;
-use row::Row;
 pub use summary::{Summary, Tally};
-
-/// The longest row, without its line end. It bounds the reader's buffers.
-pub const MAX_LINE_BYTES: usize = 64 << 10;
-/// The most distinct streams in one trace. A replay makes a real stream for each.
-pub const MAX_STREAMS: usize = 1024;
-/// The most lines above the header, blank ones aside.
-pub const MAX_TITLE_LINES: usize = 100;
-
-/// Where a traced block lived.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Residency {
-    Device,
-    Pinned,
-    Pageable,
-}
-
-impl Residency {
-    /// In the order of the discriminants, so `residency as usize` indexes an array mapped from it.
-    pub const ALL: [Self; 3] = [Self::Device, Self::Pinned, Self::Pageable];
-
-    /// The spelling in a trace.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Device => "device",
-            Self::Pinned => "pinned",
-            Self::Pageable => "pageable",
-        }
-    }
-}
-
-/// One allocation of the traced program.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Allocation {
-    /// Unique among live allocations and no greater than the most that were ever live before, so
-    /// it can index a `Vec`.
-    pub slot: usize,
-    /// Bytes, as requested.
-    pub size: u64,
-    pub residency: Residency,
-    /// Streams are numbered from 0 in order of first appearance.
-    pub stream: usize,
-    pub line: u64,
-}
-
-/// What the traced program did. Every `Free` follows the `Allocate` that it repeats.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Event<'a> {
-    Allocate {
-        allocation: Allocation,
-        /// Empty if there is none.
-        tag: &'a str,
-    },
-    Free {
-        allocation: Allocation,
-        /// The stream of the free, which need not be the allocation's.
-        stream: usize,
-    },
-}
-
-/// An event, or a request that failed in the traced program.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Entry<'a> {
-    Event(Event<'a>),
-    Failure { size: u64, residency: Residency, tag: &'a str },
-}
-
-/// The row that an entry comes from. One row can give two entries, or none.
-#[derive(Clone, Copy, Debug)]
-pub struct Origin<'a> {
-    /// The rows are numbered from 1, leaving out blank ones, titles and headers.
-    pub number: u64,
-    pub line: u64,
-    pub pointer: u64,
-    pub stream: u64,
-    /// The cells as written, if the trace has these columns.
-    pub time: Option<&'a [u8]>,
-    pub thread: Option<&'a [u8]>,
-}
 
 /// Passes each event of a trace to `visit`, in order, in memory proportional to the live blocks.
 ///

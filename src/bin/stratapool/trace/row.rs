@@ -7,8 +7,8 @@ use std::ops::Range;
 
 use csv_core::{ReadFieldResult, ReaderBuilder};
 
-use super::MAX_LINE_BYTES;
 use super::error::{Cause, Error};
+use super::format::MAX_LINE_BYTES;
 use super::lines::{Line, Lines};
 
 /// A full line and its CRLF.

@@ -3,7 +3,8 @@ use std::io::{self, Read, Write};
 use flate2::{Compression, write::GzEncoder};
 use proptest::prelude::*;
 
-use super::{Error, Event, MAX_LINE_BYTES, MAX_STREAMS, MAX_TITLE_LINES, Summary, read};
+use super::format::{MAX_LINE_BYTES, MAX_STREAMS, MAX_TITLE_LINES};
+use super::{Error, Event, Summary, read};
 
 const RMM: &str = "Thread,Time,Action,Pointer,Size,Stream\n";
 const SHORT: &str = "Action,Pointer,Size,Stream\n";
