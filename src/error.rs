@@ -150,8 +150,10 @@ pub(crate) mod code {
     pub const NOT_READY: u32 = 600;
     pub const ILLEGAL_ADDRESS: u32 = 700;
     pub const PEER_ACCESS_ALREADY_ENABLED: u32 = 704;
+    pub const CONTEXT_IS_DESTROYED: u32 = 709;
     pub const CAPTURE_UNSUPPORTED: u32 = 900;
     pub const CAPTURE_INVALIDATED: u32 = 901;
+    pub const CAPTURE_UNJOINED: u32 = 904;
     pub const CAPTURE_IMPLICIT: u32 = 906;
     pub const TIMEOUT: u32 = 909;
 

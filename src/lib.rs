@@ -44,6 +44,7 @@
 //! | `policy`, `request` | tuning constants and decisions; what is asked of an allocator |
 //! | `backend` | the only code that calls a driver: `Cuda` or `Sim` |
 //! | `range`, `list`, `size`, `process` | the range allocator; a list that only grows; sizes as text; forks and exit |
+//! | `thread` | the identity of threads |
 //! | `sync`, `error` | locks and atomics; errors |
 //! | `stats` | figures |
 //! | `residency` | where memory is |
@@ -78,6 +79,7 @@ mod size;
 mod stats;
 mod store;
 mod sync;
+mod thread;
 
 /// The version of cudarc whose types this crate takes.
 pub use cudarc;
@@ -104,12 +106,13 @@ pub use stats::{Allocation, Damage, Owner, Share, Stats, Usage};
 /// What the C library is built on. It is not public API, and any version may change it.
 #[doc(hidden)]
 pub mod __raw {
-    pub use crate::raw::{Blocks, Device, Error};
+    pub use crate::raw::{Blocks, Caller, Device, Error, announce_capture};
 }
 
 /// The parts of [`Sim`] that `sim-driver` puts behind the driver's ABI. This is not public API.
 #[doc(hidden)]
 pub mod __sim {
+    pub use crate::backend::sim::handle::refuse_peers;
     pub use crate::backend::sim::inspect::inspect;
     pub use crate::backend::sim::memory::table_of;
     pub use crate::backend::sim::state::{

@@ -25,8 +25,6 @@ pub(crate) fn device_page(capacity: usize, limit: Option<usize>) -> usize {
 pub(crate) const SMALL: usize = 1 << 20;
 /// A size class keeps at most this many freed blocks whole, and no more than fit in [`SMALL`] bytes.
 pub(crate) const STACK_DEPTH: usize = if cfg!(loom) { 1 } else { 32 };
-/// Threads share this many caches of host memory, so that short-lived ones leave no trail of them.
-pub(crate) const THREAD_CACHES: u64 = 64;
 
 /// How much a cache with `live` bytes takes from the heap for a block of `len`. A span grows with the
 /// cache, so that a quiet stream holds little and a busy one seldom misses.
@@ -42,6 +40,21 @@ pub(crate) fn pinned_allowance(peak_demand: usize) -> usize {
 
 /// Caches that are in use are left alone until together they have more than this to give.
 pub(crate) const WORTH_RECLAIMING: usize = 4 << 20;
+
+/// The idle bytes of another thread's stream that no fence covers, from small blocks and from large.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) struct Unfenced {
+    pub small: usize,
+    pub large: usize,
+}
+
+impl Unfenced {
+    /// Whether they are so few that they may stay until that thread fences them.
+    pub(crate) fn may_stay(self) -> bool {
+        self.large == 0 && self.small <= WORTH_RECLAIMING
+    }
+}
+
 /// A cache that allocates within this time is at work, and would soon want its memory back.
 pub(crate) const AT_WORK_WITHIN: Duration = Duration::from_micros(5);
 
@@ -73,7 +86,7 @@ pub(crate) fn is_sweep_due(caches: usize, after_last_sweep: usize) -> bool {
     caches >= 2 * after_last_sweep + 4
 }
 
-/// How long `trim` gives queued work to finish.
+/// How long `trim` gives queued work to finish, and a request gives a thread to fence its stream.
 pub(crate) const TRIM_GRACE: Duration = Duration::from_millis(50);
 /// A segment cannot move, so a request that needs one back gives its work this long to finish.
 pub(crate) const SEGMENT_GRACE: Duration = Duration::from_secs(1);
@@ -90,6 +103,8 @@ pub(crate) struct Obstacles {
     pub lasting: usize,
     /// Those that it would.
     pub pending: usize,
+    /// Whether some idle memory is out of reach until the thread of its stream fences it, or exits.
+    pub awaits_a_thread: bool,
 }
 
 impl Obstacles {

@@ -1,22 +1,31 @@
-//! Forks, exit and thread identity: the moments after which the driver must be left alone.
+//! Forks and exit: the moments after which the driver must be left alone.
 
-use std::cell::Cell;
-use std::sync::{Arc, Once, Weak};
+use std::sync::Once;
 use std::time::Duration;
 
+use crossbeam_utils::CachePadded;
 use once_cell::race::OnceBox;
 
 use crate::error::{Error, Result};
-use crate::sync::unmodelled::{AtomicBool, AtomicU32, AtomicU64, RwLock, RwLockReadGuard};
-use crate::sync::{Ordering, thread_local};
+use crate::sync::unmodelled::{AtomicBool, AtomicU32};
+use crate::sync::{Backoff, Ordering};
+use crate::thread::ThreadId;
 
 /// How many forks lie between the first process and this one.
 static FORKS: AtomicU32 = AtomicU32::new(0);
 static EXITING: AtomicBool = AtomicBool::new(false);
-/// Read-locked during a step that calls the driver, so that exit can wait for it.
-static IN_DRIVER: RwLock<()> = RwLock::new(());
+/// How many steps are calling the driver, so that exit can wait for them. Threads count apart.
+static IN_DRIVER: [CachePadded<AtomicU32>; 32] =
+    [const { CachePadded::new(AtomicU32::new(0)) }; 32];
 
-pub(crate) type ExitDelay = RwLockReadGuard<'static, ()>;
+#[must_use]
+pub(crate) struct ExitDelay(&'static AtomicU32);
+
+impl Drop for ExitDelay {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Release);
+    }
+}
 
 /// The process in which something was made.
 ///
@@ -85,9 +94,9 @@ pub(crate) fn at_exit(handler: extern "C" fn()) {
 pub(crate) fn watch_exit() {
     extern "C" fn exiting() {
         EXITING.store(true, Ordering::SeqCst);
-        if FORKS.load(Ordering::Relaxed) == 0 {
-            drop(IN_DRIVER.try_write_for(Duration::from_secs(2)));
-        }
+        let mut backoff = Backoff::new(Duration::from_secs(2));
+        let is_busy = || IN_DRIVER.iter().any(|steps| steps.load(Ordering::SeqCst) > 0);
+        while FORKS.load(Ordering::Relaxed) == 0 && is_busy() && backoff.pause() {}
     }
     static HOOK: Once = Once::new();
     HOOK.call_once(|| at_exit(exiting));
@@ -100,46 +109,13 @@ pub(crate) fn check_running() -> Result<()> {
 
 /// Makes the process's exit wait, for up to two seconds, until the guard drops.
 pub(crate) fn delay_exit() -> Result<ExitDelay> {
-    let delay = IN_DRIVER.read_recursive();
+    let steps = &*IN_DRIVER[ThreadId::current().index() % IN_DRIVER.len()];
+    steps.fetch_add(1, Ordering::SeqCst);
+    let delay = ExitDelay(steps);
     check_running().map(|()| delay)
 }
 
 /// Runs a step that calls the driver, unless the process is exiting. Exit waits for it.
 pub(crate) fn before_exit<R>(step: impl FnOnce() -> R) -> Result<R> {
     delay_exit().map(|_delay| step())
-}
-
-#[cfg(not(loom))]
-thread_local!(static THREAD_ID: Cell<u64> = const { Cell::new(0) });
-#[cfg(loom)]
-thread_local!(static THREAD_ID: Cell<u64> = Cell::new(0));
-
-/// A number above zero that no other thread ever has. It is valid in thread-local destructors too.
-#[inline]
-pub(crate) fn thread_id() -> u64 {
-    #[cfg(not(loom))]
-    static NEXT: AtomicU64 = AtomicU64::new(1);
-    // Each run of a model must number its threads as the last did.
-    #[cfg(loom)]
-    loom::lazy_static!(static ref NEXT: AtomicU64 = AtomicU64::new(1););
-    THREAD_ID.with(|id| {
-        if id.get() == 0 {
-            id.set(NEXT.fetch_add(1, Ordering::Relaxed));
-        }
-        id.get()
-    })
-}
-
-/// Tells other threads whether the thread that made it is still running.
-pub(crate) struct Heartbeat(Weak<()>);
-
-impl Heartbeat {
-    pub(crate) fn of_this_thread() -> Self {
-        thread_local!(static ALIVE: Arc<()> = Arc::new(()));
-        Self(ALIVE.try_with(Arc::downgrade).unwrap_or_default())
-    }
-
-    pub(crate) fn has_stopped(&self) -> bool {
-        self.0.strong_count() == 0
-    }
 }

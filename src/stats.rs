@@ -145,7 +145,8 @@ impl fmt::Display for Share {
     }
 }
 
-/// Writes that [checked mode](crate::Builder::checked) found outside a block, or in a freed one.
+/// Writes that [checked mode](crate::Builder::checked) found outside a block, in a freed one, or under a
+/// read guard.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
@@ -153,19 +154,22 @@ pub struct Damage {
     /// The block, which may have been freed since.
     pub allocation: Allocation,
     /// Where the first changed byte is, from the block's address. Below 0 it is an underrun, from
-    /// the requested size up an overrun, and in between a write after the free.
+    /// the requested size up an overrun, and in between a write after the free or under a read guard.
     pub offset: isize,
     /// How many bytes had changed.
     pub bytes: usize,
+    #[cfg_attr(feature = "serde", serde(skip))]
+    pub(crate) was_being_read: bool,
 }
 
 impl fmt::Display for Damage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { allocation, offset, bytes } = self;
+        let Self { allocation, offset, bytes, was_being_read } = self;
         let Allocation { address, requested_bytes, residency, owner, tag, .. } = allocation;
         let kind = match usize::try_from(*offset) {
             Err(_) => "write before the start",
             Ok(offset) if offset >= *requested_bytes => "write past the end",
+            Ok(_) if *was_being_read => "write under a read guard",
             Ok(_) => "write after free",
         };
         write!(

@@ -2,6 +2,7 @@
 
 #[cfg(not(loom))]
 mod bias;
+mod locks;
 #[cfg(not(loom))]
 mod spin;
 #[cfg(not(loom))]
@@ -14,7 +15,7 @@ pub(crate) use std::sync::atomic::Ordering;
 #[cfg(not(loom))]
 pub(crate) use {
     bias::{prepare_bias, take_bias_slot},
-    parking_lot::{Mutex, MutexGuard},
+    locks::{Mutex, MutexGuard},
     spin::{SpinGuard, SpinLock},
     std::sync::OnceLock,
     std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize},
@@ -35,9 +36,9 @@ pub(crate) use {
 /// Primitives that loom does not see, on purpose: for statics, which it cannot model, and for the
 /// backends, whose calls are single steps of a model just as a real driver's are.
 pub(crate) mod unmodelled {
-    pub(crate) use parking_lot::{Condvar, Mutex, MutexGuard, RwLock, RwLockReadGuard};
+    pub(crate) use super::locks::{Condvar, Mutex, MutexGuard, RwLock};
     pub(crate) use std::sync::OnceLock;
-    pub(crate) use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+    pub(crate) use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 }
 
 /// Paces a polling loop: short sleeps at first, longer ones later, and an end.
@@ -56,6 +57,11 @@ impl Backoff {
             timeout,
             pause: Duration::from_micros(10),
         }
+    }
+
+    pub(crate) fn extended_to(&mut self, timeout: Duration) -> &mut Self {
+        self.timeout = self.timeout.max(timeout);
+        self
     }
 
     /// Sleeps a little, or returns false if the time is up.
@@ -81,12 +87,17 @@ impl Backoff {
     }
 }
 
-/// Busy-waits, for pauses too short to sleep.
-pub(crate) fn linger(time: Duration) {
+/// Spins until `happens` does, and says whether that was within `time`. Loom has no clock, so there it
+/// asks once.
+pub(crate) fn spin_until(time: Duration, mut happens: impl FnMut() -> bool) -> bool {
     let started = std::time::Instant::now();
-    while !cfg!(loom) && started.elapsed() < time {
+    while !happens() {
+        if cfg!(loom) || started.elapsed() >= time {
+            return false;
+        }
         std::hint::spin_loop();
     }
+    true
 }
 
 #[cfg(loom)]

@@ -71,7 +71,7 @@ impl Reader<'_> {
 }
 
 /// The crates whose items a module passes on.
-const FOREIGN: [&str; 3] = ["std", "parking_lot", "loom"];
+const FOREIGN: [&str; 2] = ["std", "loom"];
 
 impl Visit<'_> for Reader<'_> {
     fn visit_item_mod(&mut self, item: &ItemMod) {

@@ -43,6 +43,16 @@ fn variables_configure_a_pool_and_bad_ones_are_named() {
         let limits =
             built.map(|pool| [pool.stats().device.limit_bytes, pool.stats().pinned.limit_bytes]);
         assert_eq!(Pool::builder().build(Sim::new()).unwrap().stats().device.limit_bytes, None);
+        if let Ok(pool) = Pool::builder().pinned_limit(2 * MIB).with_env().build(Sim::new()) {
+            let take = || pool.allocate(Request::new(2 * MIB, Access::Transfer));
+            let _held = std::thread::scope(|scope| scope.spawn(take).join().unwrap()).unwrap();
+            let began = std::time::Instant::now();
+            take().unwrap_err();
+            let waits = pool.report().pinned.limit_waits;
+            assert!(began.elapsed().as_millis() >= u128::from(waits) * 50);
+            let segments = pool.backend().calls().count(stratapool::Call::AllocateSegment);
+            println!("waits: {waits}, segments: {segments}");
+        }
         return println!("{:?}", limits.map_err(|error| error.to_string()));
     }
     for (name, value, expected) in [
@@ -51,8 +61,10 @@ fn variables_configure_a_pool_and_bad_ones_are_named() {
         ("DEVICE_LIMIT", "50%", "Ok([Some(500), Some(5)])"),
         ("DEVICE_LIMIT", "", "Ok([None, Some(5)])"),
         ("PINNED_LIMIT", "1GiB", "Ok([None, Some(5)])"),
-        ("WAIT_AT_LIMIT", "1.5 S", "Ok("),
-        ("HEAP_MODE", "Segments", "Ok("),
+        ("WAIT_AT_LIMIT", "0.05 S", "waits: 1"),
+        ("WAIT_AT_LIMIT", "", "waits: 0"),
+        ("HEAP_MODE", "Segments", "segments: 1"),
+        ("HEAP_MODE", "pages", "segments: 0"),
         ("DEVICE_LIMIT", "lots", "STRATAPOOL_DEVICE_LIMIT: \\\"lots\\\" is not a size"),
         ("WAIT_AT_LIMIT", "500", "STRATAPOOL_WAIT_AT_LIMIT: \\\"500\\\" is not a time"),
         ("HEAP_MODE", "fast", "STRATAPOOL_HEAP_MODE: \\\"fast\\\" is not auto"),
@@ -327,4 +339,19 @@ fn a_lost_context_gives_errors_and_no_hang() {
     assert_eq!(pool.stats().pinned.pending_bytes, 4 * KIB);
     assert!(pool.host().zeros::<u8>(1).is_ok());
     _ = pool.trim();
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn one_pageable_byte_takes_few_addresses() {
+    if !is_child() {
+        return assert!(printed_by(again().spawn().unwrap()).contains("1 passed"));
+    }
+    let addresses = || {
+        let figures = std::fs::read_to_string("/proc/self/statm").unwrap();
+        figures.split(' ').next().unwrap().parse::<usize>().unwrap() * 4 * KIB
+    };
+    let (pool, before) = (HostPool::new(), addresses());
+    let _byte = pool.zeros::<u8>(1).unwrap();
+    assert!(addresses() - before <= 16 * MIB);
 }

@@ -4,7 +4,7 @@
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use stratapool::__raw::{Blocks, Error};
+use stratapool::__raw::{Blocks, Caller, Error};
 use stratapool::cudarc::driver::{CudaContext, result, sys};
 use stratapool::prelude::*;
 
@@ -60,7 +60,7 @@ fn the_first_use_leaves_the_context_stack_alone_and_makes_the_global_pool() {
     // SAFETY: the context is alive, and the legacy stream always is.
     let address = unsafe {
         sys::cuCtxPushCurrent_v2(context.cu_ctx()).result().unwrap();
-        let address = blocks.device(4096, 0, 0).unwrap();
+        let address = blocks.device(4096, 0, 0, Caller::Program).unwrap();
         Cuda::open(0).unwrap();
         sys::cuCtxPopCurrent_v2(&mut null_mut()).result().unwrap();
         address

@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-from ctypes import byref, c_int, c_void_p
+from ctypes import byref, c_int, c_size_t, c_void_p
 from pathlib import Path
 
 import pytest
@@ -269,3 +269,36 @@ def test_the_torch_hook_throws_and_frees_at_exit(sim_driver, tmp_path):
         [build("c++", source, tmp_path / "caller", *libraries)], capture_output=True
     )
     assert (done.returncode, done.stderr, done.stdout) == (0, b"", b"freed at exit\n")
+
+
+@isolated()
+def test_a_reset_device_gets_a_fresh_pool():
+    new_stream()
+    allocate("device", SIZE, 0, None), allocate("pinned", SIZE, 0)
+    cuda("cuDevicePrimaryCtxReset_v2", 0)
+    stream = new_stream()
+    block = allocate("device", 100, 0, stream)
+    cuda("cuMemsetD8Async", c_void_p(block), 1, c_size_t(100), stream)
+    call("free_device", block, stream)
+    stratapool.trim()
+    assert stratapool.stats().device.reserved_bytes == 0
+
+
+@isolated()
+def test_a_frameworks_block_stays_with_its_stream_until_the_whole_context_has_run():
+    home, other, third = new_stream(), new_stream(), new_stream()
+
+    def framework_block(stream) -> int:
+        pointer = c_void_p()
+        call("framework_alloc", pointer, 8 * SIZE, 0, stream)
+        return pointer.value
+
+    block = framework_block(home)
+    cuda("simHold", other)
+    call("free_device", block, home)
+    assert stratapool.trim() == 0
+    assert framework_block(third) != block
+    assert framework_block(home) == block
+    call("free_device", block, home)
+    cuda("simRelease")
+    assert stratapool.trim() == 8 * SIZE

@@ -172,7 +172,7 @@ impl Driver {
         let position = |&mark| match mark {
             Mark::Blank => None,
             Mark::At(position) => Some(Ok(position)),
-            Mark::Captured(capture) => {
+            Mark::Captured(capture, _) => {
                 Some(Err(self.machine.break_capture(capture, "the host asked for its work").into()))
             }
         };

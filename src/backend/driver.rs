@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::inspect::Inspector;
-use super::{AnyStream, CallLog, RawStream, Rows, Shape};
+use super::{AnyStream, CallLog, RawStream, Rows, Shape, is_polling};
 use crate::error::{Error, Result};
 use crate::sync::Ordering;
 use crate::sync::unmodelled::AtomicBool;
@@ -21,17 +21,26 @@ pub(crate) enum Capture {
 /// A graph that is, or was, being captured.
 pub(crate) struct Graph {
     pub id: u64,
+    going: AtomicBool,
     gone: AtomicBool,
 }
 
 impl Graph {
     pub fn new(id: u64) -> Arc<Self> {
-        Arc::new(Self { id, gone: AtomicBool::new(false) })
+        Arc::new(Self { id, going: false.into(), gone: false.into() })
     }
 
     /// Whether the graph and its executables are destroyed, and their last launch has finished.
     pub fn is_gone(&self) -> bool {
+        if self.going.load(Ordering::Acquire) && is_polling() {
+            self.mark_gone();
+        }
         self.gone.load(Ordering::Acquire)
+    }
+
+    /// The graph is gone for whoever polls. A simulated driver has no thread to say so later.
+    pub fn mark_going(&self) {
+        self.going.store(true, Ordering::Release);
     }
 
     pub fn mark_gone(&self) {
@@ -79,14 +88,19 @@ pub(crate) trait Driver: Any + Send + Sync {
     fn identify(&self, stream: &dyn Any) -> Result<RawStream>;
     /// Drops what may be the last reference to a stream.
     fn let_go(&self, stream: Box<dyn AnyStream>);
+    /// The caller named the stream. The driver can crash if a capture there ends during this call.
     fn capture(&self, stream: RawStream) -> Result<Capture>;
+    /// Whether the answer would be [`Capture::Off`]. This alone is safe on any stream at any time.
+    fn is_running(&self, stream: RawStream) -> Result<bool>;
     /// Fails, as unsupported for this reason, unless the stream's work runs.
     fn check_running(&self, stream: RawStream, otherwise: &'static str) -> Result<()> {
-        match self.capture(stream)? {
-            Capture::Off => Ok(()),
-            _ => Err(Error::Unsupported(otherwise)),
-        }
+        self.is_running(stream)?.then_some(()).ok_or(Error::Unsupported(otherwise))
     }
+    /// A fence after the work of all the context's streams. It would break a capture, so there is none
+    /// while one is known to be under way.
+    fn fence_context(&self, context: usize) -> Result<Option<Fence>>;
+    /// The same as `cuMemFree` gets it: that breaks no capture, but blocks until the work has run.
+    fn drain(&self, context: usize) -> Result<Fence>;
     /// An event for streams of `context`. Until it is recorded it may stand for any earlier work.
     /// One that is `for_capture` is never reused, since querying it could break a capture.
     fn event(&self, context: usize, for_capture: bool) -> Result<Fence>;
@@ -98,7 +112,28 @@ pub(crate) trait Driver: Any + Send + Sync {
     /// The range is device memory that the stream may write until the work has run.
     unsafe fn zero(&self, stream: RawStream, address: usize, len: usize) -> Result<()>;
 
-    /// Queues a copy. Pageable memory is done with when this returns.
+    /// Zeroes device memory apart from the program's streams, and waits for that.
+    ///
+    /// # Safety
+    ///
+    /// No other work can touch the range.
+    unsafe fn zero_now(&self, address: usize, len: usize) -> Result<()>;
+
+    /// Queues a copy between the memory of two contexts, whose devices need not be peers. Each side is
+    /// an address and its context.
+    ///
+    /// # Safety
+    ///
+    /// As for [`copy`](Self::copy).
+    unsafe fn copy_across(
+        &self,
+        stream: RawStream,
+        to: (usize, usize),
+        from: (usize, usize),
+        len: usize,
+    ) -> Result<()>;
+
+    /// Queues a copy. A source that is not [pinned](Self::is_pinned) has been read when this returns.
     ///
     /// # Safety
     ///
@@ -197,4 +232,6 @@ pub(crate) trait Source: Send + Sync {
     fn add_peer(&self, _peer: &dyn Driver, _paged: bool) -> Result<()> {
         Ok(())
     }
+    /// Takes that back for the pages, after the driver has refused a grant.
+    fn remove_peer(&self, _peer: &dyn Driver) {}
 }

@@ -48,6 +48,8 @@ pub(crate) trait Inspector: Send + Sync {
     ///
     /// The job's block and guards stay mapped, and are nobody else's, until the step has run.
     unsafe fn run(&self, stream: Option<RawStream>, job: Job, step: Step) -> Result<()>;
+    /// Whether a stream that is not capturing has run all its work.
+    fn is_idle(&self, stream: RawStream) -> bool;
     /// How many steps are queued. It makes no driver call, like `collect`.
     fn backlog(&self) -> u64;
     /// The findings since the last call.

@@ -4,6 +4,8 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
+use crate::thread::ThreadId;
+
 /// A stream of any backend, for [`Access::Gpu`](crate::Access::Gpu). It converts from a reference
 /// to the stream's `Arc`.
 #[derive(Clone, Copy)]
@@ -35,6 +37,9 @@ pub(crate) enum StreamKind {
     Borrowed,
     /// Only one thread can name the stream.
     PerThread,
+    /// It is PyTorch's or CuPy's. They give a freed block only to its own stream, so their programs may
+    /// still be using it on any other, unrecorded. Only a fence on the whole context covers that.
+    Framework,
 }
 
 /// See [`AnyStream`], which is this trait for an `Arc` of unknown type.
@@ -94,8 +99,8 @@ impl<S: Stream> AnyStream for Arc<S> {
 pub(crate) struct RawStream {
     pub context: usize,
     pub handle: usize,
-    /// For the per-thread stream, whose it is. Otherwise 0.
-    pub thread: u64,
+    /// For the per-thread stream, whose it is.
+    pub thread: Option<ThreadId>,
 }
 
 impl RawStream {
@@ -104,8 +109,14 @@ impl RawStream {
 
     /// The stream that `handle` means on this thread.
     pub fn new(context: usize, handle: usize) -> Self {
-        let thread = if handle == Self::PER_THREAD { crate::process::thread_id() } else { 0 };
+        let thread = (handle == Self::PER_THREAD).then(ThreadId::current);
         Self { context, handle, thread }
+    }
+
+    /// Tells the per-thread streams apart. It is 0 for any other stream.
+    #[inline]
+    pub fn thread_bits(self) -> u64 {
+        self.thread.map_or(0, ThreadId::bits)
     }
 
     /// The context's legacy stream, which waits for every thread's per-thread stream.

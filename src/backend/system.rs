@@ -1,15 +1,17 @@
 //! Pageable memory, from the operating system. No GPU driver is involved.
 
 use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
 
 use memmap2::{MmapMut, MmapOptions};
 
 use super::{Page, Segment, Source};
 use crate::error::{Error, Result, code};
-use crate::sync::unmodelled::Mutex;
+use crate::sync::unmodelled::{Mutex, OnceLock};
 
 /// The machine's physical memory, or `isize::MAX` where it is not known.
-pub(crate) fn memory_size() -> usize {
+fn memory_size() -> usize {
     #[cfg(unix)]
     {
         // SAFETY: `sysconf` has no preconditions.
@@ -20,6 +22,29 @@ pub(crate) fn memory_size() -> usize {
         }
     }
     isize::MAX as usize
+}
+
+/// How much of the machine's memory this process may use, within its control groups' limits.
+pub(crate) fn memory_allowed() -> usize {
+    static ALLOWED: OnceLock<usize> = OnceLock::new();
+    *ALLOWED.get_or_init(|| {
+        let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+        cgroup_limits(Path::new("/sys/fs/cgroup"), &groups).fold(memory_size(), usize::min)
+    })
+}
+
+/// The memory limits of the groups that `/proc/self/cgroup` lists, and of all groups above them.
+fn cgroup_limits(root: &Path, groups: &str) -> impl Iterator<Item = usize> {
+    let files =
+        groups.lines().filter_map(|line| match line.split_once(':')?.1.split_once(":/")? {
+            ("", group) => Some(("", group, "memory.max")),
+            ("memory", group) => Some(("memory", group, "memory.limit_in_bytes")),
+            _ => None,
+        });
+    files.flat_map(move |(mount, group, file)| {
+        let read = move |group| fs::read_to_string(root.join(mount).join(group).join(file));
+        Path::new(group).ancestors().filter_map(move |group| read(group).ok()?.trim().parse().ok())
+    })
 }
 
 /// Anonymous mappings, which the system backs as they are touched. So to create or map a page is to
@@ -41,9 +66,9 @@ impl Source for System {
         self.capacity
     }
 
-    /// Modest, since a program may have thousands of host pools.
+    /// Addresses count as memory under `ulimit -v` and `mlockall`, so the heap starts with few, and doubles them.
     fn address_budget(&self) -> usize {
-        1 << 30
+        4 << 20
     }
 
     fn check_paging(&self, _: usize) -> Result<()> {
@@ -101,5 +126,28 @@ impl Source for System {
 
     fn free_segment(&self, start: usize, len: usize, _: Segment) -> Result<()> {
         self.free_addresses(start, len)
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_control_groups_limit_is_the_least_on_its_path() {
+        let root = tempfile::tempdir().unwrap();
+        for (file, text) in [
+            ("job/memory.max", "4000\n"),
+            ("job/step/memory.max", "max\n"),
+            ("other/memory.max", "5\n"),
+            ("memory/memory.limit_in_bytes", "3000\n"),
+        ] {
+            fs::create_dir_all(root.path().join(file).parent().unwrap()).unwrap();
+            fs::write(root.path().join(file), text).unwrap();
+        }
+        let limit = |groups| cgroup_limits(root.path(), groups).min();
+        assert_eq!(limit("0::/job/step\n"), Some(4000));
+        assert_eq!(limit("5:cpu:/other\n4:memory:/docker/hidden\n"), Some(3000));
+        assert_eq!(limit("0::/\n"), None);
     }
 }

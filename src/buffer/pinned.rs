@@ -10,6 +10,7 @@ use crate::allocator::{Held, record_stream};
 use crate::backend::Backend;
 use crate::backend::cuda::Cuda;
 use crate::copy::Side;
+use crate::debug::{Debugger, Reading};
 use crate::error::Result;
 use crate::order::Intent;
 use crate::residency::Residency;
@@ -28,7 +29,8 @@ pub type PinnedBuffer<T, B = Cuda> = PinnedArray<'static, T, B>;
 ///
 /// It can be passed wherever cudarc takes a `HostSlice`, and so can its guards. **Do not pass cudarc
 /// a bare slice of it**, such as `&guard[..]`. cudarc takes that for pageable memory, and nobody
-/// would know of the copy.
+/// would know of the copy. Nor does the pool see a graph's launch: wait for that before `read` or
+/// `write`. [Checked mode](crate::Builder::checked) reports a write that meets a read guard.
 pub struct PinnedArray<'a, T, B = Cuda> {
     pub(crate) block: Held<'a>,
     len: usize,
@@ -58,7 +60,8 @@ impl<'a, T, B: Backend> PinnedArray<'a, T, B> {
     #[inline]
     pub fn read(&self) -> Result<PinnedRead<'_, T>> {
         self.block.wait_for_host(Intent::Read)?;
-        Ok(PinnedRead { block: &self.block, values: self.values(), borrow: PhantomData })
+        let _watch = Debugger::on_read(&self.block);
+        Ok(PinnedRead { block: &self.block, values: self.values(), _watch, borrow: PhantomData })
     }
 
     /// Waits for the transfers into and out of the buffer, and gives its values to change.
@@ -138,6 +141,8 @@ impl<T, B> fmt::Debug for PinnedArray<'_, T, B> {
 pub struct PinnedRead<'a, T> {
     pub(crate) block: &'a RawBlock,
     values: Values<T>,
+    /// The guard has no `Drop` of its own, which would make its borrow last to the end of its scope.
+    _watch: Option<Reading>,
     borrow: PhantomData<&'a [T]>,
 }
 

@@ -10,10 +10,10 @@ use super::size_class::block_len;
 use crate::backend::StreamKey;
 use crate::heap::Zone;
 use crate::order::{CLEAN, Timeline, Wait};
-use crate::policy::{Candidate, Obstacles};
-use crate::process::thread_id;
+use crate::policy::{Candidate, Obstacles, Unfenced};
 use crate::range::{Extent, Placed};
 use crate::stats::Usage;
+use crate::thread::ThreadId;
 
 /// Whom a cache serves.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -66,7 +66,7 @@ struct Counts {
 #[derive(Default)]
 struct Activity {
     /// The thread that last missed here.
-    user: u64,
+    user: Option<ThreadId>,
     /// Whether other threads had blocks here then.
     is_shared: bool,
     /// How many requests are missing here now.
@@ -83,7 +83,7 @@ pub(crate) struct Spare {
     /// In ranges of about `min_len` or more, and pending.
     pub bytes: usize,
     pub min_len: usize,
-    pub user: u64,
+    pub user: Option<ThreadId>,
     pub total_requested: u64,
 }
 
@@ -155,6 +155,10 @@ impl CacheState {
 
     pub(crate) fn is_held_by_graph(&self) -> bool {
         self.timeline.as_ref().is_some_and(|timeline| timeline.is_held_by_graph())
+    }
+
+    pub(crate) fn is_wanted(&self) -> bool {
+        self.timeline.as_ref().is_some_and(|timeline| timeline.is_wanted())
     }
 
     #[inline(always)]
@@ -275,8 +279,8 @@ impl CacheState {
 impl CacheState {
     pub(crate) fn on_miss_begun(&mut self) {
         let Activity { user, is_shared, misses, .. } = &mut self.activity;
-        *is_shared = self.counts.live > 0 && (*is_shared || *user != thread_id());
-        *user = thread_id();
+        *is_shared = self.counts.live > 0 && (*is_shared || *user != Some(ThreadId::current()));
+        *user = Some(ThreadId::current());
         *misses += 1;
     }
 
@@ -306,11 +310,12 @@ impl CacheState {
     pub(crate) fn add_obstacles(&self, asking: Key, obstacles: &mut Obstacles) {
         let live = self.counts.live + self.counts.padding;
         let lost = self.pending.quarantined_bytes();
-        let is_own = self.activity.user == thread_id() && !self.activity.is_shared;
+        let is_own = self.activity.user == Some(ThreadId::current()) && !self.activity.is_shared;
         let is_in_graph = self.is_held_by_graph() && self.key != asking;
         obstacles.own += lost + if is_own { live } else { 0 };
         obstacles.lasting += lost + live + if is_in_graph { self.blocks.idle_bytes() } else { 0 };
         obstacles.pending += self.pending_bytes() - lost;
+        obstacles.awaits_a_thread |= self.is_wanted();
     }
 
     /// Whether some pending block can still become free.
@@ -321,6 +326,16 @@ impl CacheState {
     /// The highest stamp of the free ranges of about `min_len` or more.
     pub(crate) fn newest_stamp(&mut self, min_len: usize) -> Option<u64> {
         self.blocks.idle_ranges(min_len).map(|range| range.stamp).max()
+    }
+
+    /// The free ranges of about `min_len` or more whose stamps are above `fenced`.
+    pub(crate) fn unfenced(&mut self, min_len: usize, fenced: u64) -> Unfenced {
+        let mut bytes = Unfenced::default();
+        for range in self.blocks.idle_ranges(min_len).filter(|range| range.stamp > fenced) {
+            *if range.zone == Zone::Small { &mut bytes.small } else { &mut bytes.large } +=
+                range.extent.len;
+        }
+        bytes
     }
 
     /// Takes off the free ranges of about `min_len` or more whose stamps are at most `up_to`.
@@ -361,7 +376,7 @@ impl CacheState {
         usage.padding_bytes += self.counts.padding;
         usage.pending_bytes += self.pending_bytes();
         usage.total_requested_bytes += self.counts.total_requested;
-        if self.is_held_by_graph() {
+        if self.is_held_by_graph() || self.is_wanted() {
             usage.pending_bytes += self.blocks.idle_bytes();
         } else {
             usage.cached_bytes += self.blocks.idle_bytes();

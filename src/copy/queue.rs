@@ -40,6 +40,11 @@ impl<'a> Side<'a> {
     }
 }
 
+/// The context that a block's memory belongs to, if it is on a device.
+fn device_context(block: &RawBlock) -> Option<usize> {
+    block.home().map(|home| home.stream.raw.context)
+}
+
 /// Waits for the whole stream when it drops: after a fence has failed, or in a panic.
 struct LastResort<'a>(&'a dyn Driver, RawStream);
 
@@ -90,23 +95,39 @@ impl<'a, S: Stream> Queue<'a, S> {
         let (direction, host, device) = match (to.block, from.block) {
             (_, None) => (Direction::Upload, from.rows, to),
             (None, _) => (Direction::Download, to.rows, from),
-            _ => return self.using([from, to], direct),
+            (Some((to_block, _)), Some((from_block, _))) => {
+                let contexts = device_context(to_block).zip(device_context(from_block));
+                return match contexts.filter(|&pair| pair != (self.raw.context, self.raw.context)) {
+                    None => self.using([from, to], direct),
+                    // Unless the devices are peers, no other call copies mapped pages correctly.
+                    Some((to_context, from_context)) => self.using([from, to], || {
+                        shape.pairs(to.rows, from.rows).try_for_each(|(to, from)| {
+                            let (to, from) = ((to, to_context), (from, from_context));
+                            // SAFETY: as above.
+                            unsafe { self.driver.copy_across(self.raw, to, from, shape.width) }
+                        })
+                    }),
+                };
+            }
         };
         self.check_running("a graph can copy only to and from pinned buffers")?;
-        // The driver is done with pageable memory when its call returns, but not with pinned.
-        if self.driver.is_pinned(host.address) {
-            let fence = self.driver.event(self.raw.context, false)?;
-            let last_resort = LastResort(self.driver, self.raw);
-            let outcome = self.using([device], direct);
-            let waited = fence.record(self.raw).and_then(|()| fence.wait());
-            return outcome.and(waited.map(|()| std::mem::forget(last_resort)));
-        }
+        let is_pinned = self.driver.is_pinned(host.address);
         let route = Route { direction, host, device: device.rows, shape };
         self.using([device], || {
+            let (staging, driver, stream) = (Staging::of(self.device), self.driver, self.raw);
             // SAFETY: the caller vouches for the rows, and the stream is ordered after their other uses.
-            let is_done =
-                unsafe { pipeline::copy(Staging::of(self.device), self.driver, self.raw, route) }?;
-            if is_done { Ok(()) } else { direct() }
+            if !is_pinned && unsafe { pipeline::copy(staging, driver, stream, route) }? {
+                return Ok(());
+            }
+            // Only a pageable source is sure to be done with when the driver's call returns.
+            if !is_pinned && direction == Direction::Upload {
+                return direct();
+            }
+            let fence = driver.event(stream.context, false)?;
+            let last_resort = LastResort(driver, stream);
+            let outcome = direct();
+            let waited = self.record(&fence).and_then(|()| fence.wait());
+            outcome.and(waited.map(|()| std::mem::forget(last_resort)))
         })
     }
 

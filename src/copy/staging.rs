@@ -1,7 +1,7 @@
 //! Pinned memory on loan to copies between a device store and pageable memory.
 #![forbid(unsafe_code)]
 
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 
 use super::threads::CopyThreads;
 use crate::policy;
@@ -9,8 +9,9 @@ use crate::request::{Access, Request};
 use crate::store::{RawBlock, Shared, Store};
 use crate::sync::{AtomicUsize, Ordering};
 
-/// Whoever owns a pinned store. A block may be made only while the owner lives.
+/// Whoever owns a device store and its pinned one. A block may be made only while the owner lives.
 pub(crate) trait Lender: Send + Sync {
+    fn device(&self) -> &Store;
     fn pinned(&self) -> &Store;
 }
 
@@ -33,6 +34,11 @@ impl Staging {
     pub(crate) fn attach(device: &Shared, lender: Weak<dyn Lender>) {
         let (lent, threads) = Default::default();
         _ = device.attachment.set(Box::new(Self { lender, lent, threads }));
+    }
+
+    /// The pool of a device store, unless it has been dropped.
+    pub(crate) fn owner_of(device: &Shared) -> Option<Arc<dyn Lender>> {
+        Self::of(device).lender.upgrade()
     }
 
     pub(super) fn of(device: &Shared) -> &Self {

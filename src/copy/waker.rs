@@ -6,21 +6,19 @@
 #![forbid(unsafe_code)]
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use crate::backend::{Fence, about_to_poll};
 use crate::process::{PerProcess, before_exit};
+use crate::sync::unmodelled::{Condvar, Mutex};
 
 /// The pause between rounds is a sixteenth of the time since the latest watch began, within these.
 const PAUSE: (Duration, Duration) = (Duration::from_micros(10), Duration::from_millis(1));
 const LINGER: Duration = Duration::from_secs(1);
 
 /// The inbox, and the signal that something has arrived in it.
-///
-/// They are not `parking_lot`'s, which lists all sleeping threads in one table. A fork would leave this
-/// thread listed there, and the child's own would then follow pointers into its dead stack.
 static MAIL: PerProcess<(Mutex<Inbox>, Condvar)> = PerProcess::new();
 
 #[derive(Default)]
@@ -43,14 +41,14 @@ impl WakeUp {
     pub(crate) fn new(fence: Fence, waker: Waker) -> Self {
         let entry = Arc::new(Entry { fence, waker });
         let (inbox, arrived) = MAIL.get();
-        let mut inbox = inbox.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut inbox = inbox.lock();
         if !inbox.has_thread {
             let started = std::thread::Builder::new().name("stratapool-wake".into()).spawn(watch);
             inbox.has_thread = started.is_ok();
         }
         if inbox.has_thread {
             inbox.new.push(Arc::downgrade(&entry));
-            arrived.notify_one();
+            arrived.notify_all();
         } else {
             // With no thread, the executor has to do the polling.
             drop(inbox);
@@ -64,12 +62,10 @@ fn watch() {
     let (mut watched, mut latest) = (Vec::<Weak<Entry>>::new(), Instant::now());
     let (inbox, arrived) = MAIL.get();
     loop {
-        let mut inbox = inbox.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut inbox = inbox.lock();
         if inbox.new.is_empty() {
             let pause = (latest.elapsed() / 16).clamp(PAUSE.0, PAUSE.1);
-            let woken =
-                arrived.wait_timeout(inbox, if watched.is_empty() { LINGER } else { pause });
-            (inbox, _) = woken.unwrap_or_else(PoisonError::into_inner);
+            inbox = arrived.wait_for(inbox, if watched.is_empty() { LINGER } else { pause });
         }
         if !inbox.new.is_empty() {
             watched.append(&mut inbox.new);

@@ -9,22 +9,26 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use super::damage::Checker;
-use crate::backend::inspect::{Job, Step};
-use crate::backend::{Capture, about_to_poll};
+use crate::backend::inspect::{Inspector, Job, Step};
+use crate::backend::{RawStream, StreamKind, about_to_poll};
 use crate::cache::{Cache, FreedBlock, PendingBlock};
 use crate::error::Result;
 use crate::order::{CLEAN, Cover, Need, Timeline, Wait};
 use crate::stats::Allocation;
 use crate::store::{FreedOn, OwnWork};
+use crate::sync::spin_until;
 use crate::sync::unmodelled::Mutex;
 
-/// How much may rest on one cache. A larger block is poisoned, and does not rest.
+/// How much may rest on one cache. A larger block rests alone, until the next is freed.
 const REST_BYTES: usize = 64 << 20;
 const REST_BLOCKS: usize = 256;
 /// The driver blocks a launch when about a thousand are queued. A drop stays well clear of that.
 const MAX_BACKLOG: u64 = 256;
+/// The program's own launches cannot be counted, but no thread queues a thousand in this time.
+const TIME_TO_FILL_A_QUEUE: Duration = Duration::from_millis(1);
 
 /// Checked mode for one store.
 pub(super) struct Checked {
@@ -50,6 +54,9 @@ struct Withheld {
     resting_bytes: usize,
     /// The stamp of the latest step.
     newest: u64,
+    /// When the stream was seen with no work, and whether the last look waited for that in vain.
+    idle_at: Option<Instant>,
+    is_behind: bool,
 }
 
 struct Suspect {
@@ -90,7 +97,7 @@ impl Checked {
         Self { checker, withheld: Mutex::default() }
     }
 
-    pub(super) fn checker(&self) -> &Checker {
+    pub(super) fn checker(&self) -> &Arc<Checker> {
         &self.checker
     }
 
@@ -237,22 +244,47 @@ impl Checking<'_> {
             return self.run_now(job, step).map_or(Outcome::NotNow, |()| Outcome::Done(CLEAN));
         };
         let stream = &home.stream;
-        let is_running = || matches!(stream.driver.capture(stream.raw), Ok(Capture::Off));
-        let may_be_gone = caller == Caller::Stranger && home.eager;
-        let may_block = caller != Caller::Request && inspector.backlog() >= MAX_BACKLOG;
-        if may_be_gone || may_block || stream.is_another_threads() || home.graph.is_some() {
+        let is_running = || stream.driver.is_running(stream.raw) == Ok(true);
+        let is_named = match caller {
+            Caller::Request => true,
+            Caller::Free => {
+                stream.kind != StreamKind::Framework && (home.eager || stream.is_used_here())
+            }
+            // The stream may be gone, or about to capture.
+            Caller::Stranger => stream.kind == StreamKind::Kept && stream.is_used_here(),
+        };
+        if !is_named || stream.is_another_threads() || home.graph.is_some() || !is_running() {
+            return Outcome::NotNow;
+        }
+        if caller != Caller::Request && !self.has_room(&**inspector, stream.raw) {
             return Outcome::NotNow;
         }
         // SAFETY: the block is not reused, except in this stream's order, before the stamp has passed.
-        if !is_running() || unsafe { inspector.run(Some(stream.raw), job, step) }.is_err() {
+        if unsafe { inspector.run(Some(stream.raw), job, step) }.is_err() {
             return Outcome::NotNow;
         }
         if !is_running() {
             return Outcome::Captured;
         }
-        let stamp = home.stamp_free();
+        let stamp = home.stamp_free(job.len);
         self.held(|held| held.newest = held.newest.max(stamp));
         Outcome::Done(stamp)
+    }
+
+    /// Whether a launch on the stream would return at once.
+    fn has_room(&self, inspector: &dyn Inspector, stream: RawStream) -> bool {
+        let (idle_at, is_behind) = self.held(|held| (held.idle_at, held.is_behind));
+        if idle_at.is_none_or(|then| then.elapsed() > TIME_TO_FILL_A_QUEUE) {
+            let time = if is_behind { Duration::ZERO } else { TIME_TO_FILL_A_QUEUE };
+            let is_idle = spin_until(time, || inspector.is_idle(stream));
+            self.held(|held| {
+                (held.idle_at, held.is_behind) = (is_idle.then(Instant::now), !is_idle)
+            });
+            if !is_idle {
+                return false;
+            }
+        }
+        inspector.backlog() < MAX_BACKLOG
     }
 
     /// No queued work can touch the parts of the block that the step does.
@@ -275,9 +307,6 @@ impl Checking<'_> {
         match suspect.next {
             _ if Wait::any_is_endless(&suspect.block.waits) => self.cache.release(suspect.block),
             Step::Retire => self.held(|held| held.waiting.push_back(suspect)),
-            _ if suspect.block.extent.len > REST_BYTES && !self.checker.is_in_audit() => {
-                self.cache.release(suspect.block);
-            }
             _ => self.held(|held| held.rest(suspect, VecDeque::push_back)),
         }
     }
@@ -309,7 +338,8 @@ impl Withheld {
     }
 
     fn take_surplus(&mut self) -> Option<Suspect> {
-        let is_full = self.resting.len() > REST_BLOCKS || self.resting_bytes > REST_BYTES;
+        let count = self.resting.len();
+        let is_full = count > REST_BLOCKS || count > 1 && self.resting_bytes > REST_BYTES;
         let oldest = if is_full { self.resting.pop_front() } else { None };
         oldest.inspect(|suspect| self.resting_bytes -= suspect.block.extent.len)
     }

@@ -29,13 +29,18 @@ pub(crate) struct Checker {
     pub inspector: Option<Box<dyn Inspector>>,
     /// How many threads are inspecting live blocks. Meanwhile a freed block must keep its guards.
     audits: AtomicU32,
+    holders: Mutex<Holders>,
     book: Mutex<Book>,
 }
 
 #[derive(Default)]
-struct Book {
-    holders: Vec<Holder>,
+struct Holders {
+    all: Vec<Holder>,
     numbers: HashMap<Holder, usize>,
+}
+
+#[derive(Default)]
+struct Book {
     all: Vec<Damage>,
     /// Since the last `take_new`.
     new: Vec<Damage>,
@@ -46,8 +51,8 @@ pub(crate) struct Audit<'a>(&'a Checker);
 
 impl Checker {
     pub(super) fn new(residency: Residency, inspector: Option<Box<dyn Inspector>>) -> Arc<Self> {
-        let (audits, book) = Default::default();
-        let checker = Arc::new(Self { residency, inspector, audits, book });
+        let (audits, holders, book) = Default::default();
+        let checker = Arc::new(Self { residency, inspector, audits, holders, book });
         if checker.inspector.is_some() {
             let mut checkers = CHECKERS.get().lock();
             checkers.retain(|checker| checker.strong_count() > 0);
@@ -60,7 +65,7 @@ impl Checker {
 
     /// The number that stands for a block's owner and tag in a job.
     pub(crate) fn holder(&self, block: &Allocation) -> usize {
-        let Book { holders, numbers, .. } = &mut *self.book.lock();
+        let Holders { all: holders, numbers } = &mut *self.holders.lock();
         *numbers.entry((block.owner.clone(), block.tag)).or_insert_with_key(|holder| {
             holders.push(holder.clone());
             holders.len() - 1
@@ -85,12 +90,9 @@ impl Checker {
         }
     }
 
-    /// They are fetched under the lock, so that none is out of sight of another thread's `take_new`.
     pub(crate) fn note(&self, findings: impl FnOnce() -> Vec<Finding>) {
-        let mut book = self.book.lock();
-        let known = book.all.len();
-        for Finding { job, first, count } in findings() {
-            let Some((owner, tag)) = book.holders.get(job.holder).cloned() else { continue };
+        let describe = |Finding { job, first, count }| {
+            let (owner, tag) = self.holders.lock().all.get(job.holder).cloned()?;
             let allocation = Allocation {
                 address: job.address as u64,
                 requested_bytes: job.len,
@@ -100,8 +102,17 @@ impl Checker {
                 tag,
             };
             let offset = first.wrapping_sub(job.address) as isize;
-            let damage = Damage { allocation, offset, bytes: count };
-            let Book { all, new, .. } = &mut *book;
+            Some(Damage { allocation, offset, bytes: count, was_being_read: false })
+        };
+        self.add(|| findings().into_iter().filter_map(describe).collect());
+    }
+
+    /// It is fetched under the lock, so that none is out of sight of another thread's `take_new`.
+    pub(super) fn add(&self, damage: impl FnOnce() -> Vec<Damage>) {
+        let mut book = self.book.lock();
+        let known = book.all.len();
+        for damage in damage() {
+            let Book { all, new } = &mut *book;
             for list in [all, new].into_iter().filter(|list| list.len() < MOST) {
                 list.push(damage.clone());
             }

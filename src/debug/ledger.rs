@@ -73,8 +73,8 @@ impl Ledger {
         if let Owner::Worker(name) = &block.allocation.owner {
             change(history(&mut self.workers, name.clone()));
         }
-        if let Some(handle) = block.stream {
-            change(history(&mut self.streams, handle));
+        if let Some(stream) = block.stream {
+            change(history(&mut self.streams, stream.handle));
         }
     }
 }

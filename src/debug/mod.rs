@@ -4,6 +4,7 @@ mod checked;
 mod damage;
 mod ledger;
 mod pass_through;
+mod readers;
 mod recorder;
 mod warn;
 
@@ -12,6 +13,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 pub(crate) use damage::Checker;
+pub(crate) use readers::Reading;
 pub(crate) use recorder::Recorder;
 pub(crate) use warn::warn;
 
@@ -22,10 +24,11 @@ use crate::order::Need;
 use crate::range::GRAIN;
 use crate::residency::Residency;
 use crate::stats::Share;
-use crate::store::{FreedOn, LiveBlock, Observer, OwnWork, Placement, Store};
+use crate::store::{FreedOn, LiveBlock, Observer, OwnWork, Placement, RawBlock, Store};
 use crate::sync::unmodelled::{Mutex, MutexGuard, OnceLock};
 use checked::Checked;
 use ledger::Ledger;
+use readers::Readers;
 use recorder::Action;
 
 /// Which of the modes a pool has.
@@ -41,6 +44,8 @@ pub(crate) struct Debugger {
     placement: Placement,
     recorder: Option<Arc<Recorder>>,
     checked: Option<Checked>,
+    /// For pinned memory in checked mode.
+    readers: Option<Arc<Readers>>,
     /// Rows are recorded under its lock, after a block is allocated and before it is freed. So no two
     /// blocks of a recording overlap.
     ledger: Mutex<Ledger>,
@@ -67,7 +72,17 @@ impl Modes {
             return Ok(None);
         };
         let (recorder, (ledger, trim)) = (self.recorder.clone(), Default::default());
-        Ok(Some(Box::new(Debugger { residency, placement, recorder, checked, ledger, trim })))
+        let pinned = checked.as_ref().filter(|_| residency == Residency::Pinned);
+        let readers = pinned.map(|checked| Readers::new(checked.checker().clone()));
+        Ok(Some(Box::new(Debugger {
+            residency,
+            placement,
+            recorder,
+            checked,
+            readers,
+            ledger,
+            trim,
+        })))
     }
 }
 
@@ -82,7 +97,7 @@ impl Debugger {
 
     /// Who has the findings, in checked mode.
     pub(crate) fn checker(&self) -> Option<&Checker> {
-        self.checked.as_ref().map(Checked::checker)
+        self.checked.as_ref().map(|checked| &**checked.checker())
     }
 
     /// Inspects every block of a store that is in checked mode.
@@ -91,10 +106,19 @@ impl Debugger {
         let Some(this @ Self { checked: Some(checked), .. }) = Self::of(store) else {
             return Ok(None);
         };
+        this.readers.iter().for_each(|readers| readers.verify_all());
         let _audit = checked.checker().audit();
         let live = this.ledger().guards();
         store.for_each_cache(|cache| checked.on(cache).map_or(Ok(()), |it| it.check(&live)))?;
         Ok(this.checker())
+    }
+
+    /// Watches a block that the CPU is about to read, if it is pinned and in checked mode.
+    #[inline]
+    pub(crate) fn on_read(block: &RawBlock) -> Option<Reading> {
+        let this: &Self = (block.shared().observer()? as &dyn Any).downcast_ref()?;
+        // SAFETY: the memory is pinned, and `on_free` ends the watch.
+        Some(unsafe { this.readers.as_ref().filter(|_| block.len() > 0)?.watch(block.describe()) })
     }
 
     fn record(&self, action: Action, block: &LiveBlock) {
@@ -141,7 +165,12 @@ impl Observer for Debugger {
         self.flush();
     }
 
+    fn on_use(&self, address: u64) {
+        self.readers.iter().for_each(|readers| readers.forget(address));
+    }
+
     fn on_free(&self, cache: &Cache, address: u64, mut block: FreedBlock, on: FreedOn) {
+        self.on_use(address);
         let mut ledger = self.ledger();
         let known = ledger.on_free(address).inspect(|(live, _)| self.record(Action::Free, live));
         drop(ledger);

@@ -8,11 +8,14 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use super::warn::warn;
+use crate::backend::RawStream;
 use crate::error::{Error, Result};
-use crate::process::{ForkEpoch, PerProcess, at_exit, thread_id};
+use crate::process::{ForkEpoch, PerProcess, at_exit};
 use crate::residency::Residency;
 use crate::stats::Allocation;
-use crate::sync::unmodelled::Mutex;
+use crate::sync::Backoff;
+use crate::sync::unmodelled::{Mutex, MutexGuard};
+use crate::thread::ThreadId;
 
 const HEADER: &[u8] = b"Thread,Time,Action,Pointer,Size,Stream,Residency,Tag\n";
 const BUFFER: usize = 64 << 10;
@@ -92,7 +95,7 @@ impl Recorder {
         Ok(Some(recorder))
     }
 
-    pub(super) fn record(&self, action: Action, block: &Allocation, stream: Option<usize>) {
+    pub(super) fn record(&self, action: Action, block: &Allocation, stream: Option<RawStream>) {
         let mut state = self.state.lock();
         if state.stopped {
             return;
@@ -110,7 +113,7 @@ impl Recorder {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let (seconds, micros) = (now.as_secs(), now.subsec_micros());
         let (hour, minute, second) = (seconds / 3600 % 24, seconds / 60 % 60, seconds % 60);
-        let (thread, stream) = (thread_id(), stream.unwrap_or(0));
+        let (thread, stream) = (ThreadId::current().serial(), stream.map_or(0, name_of));
         let Allocation { address, requested_bytes, .. } = block;
         _ = write!(
             state.rows,
@@ -172,6 +175,14 @@ fn is_taken(_: &File) -> bool {
     false
 }
 
+/// Every thread's per-thread stream has the same handle, so its thread's number goes above that. No
+/// created stream has such a handle, since those are aligned addresses. The numbers wrap, to stay within
+/// the streams that a reader takes. The legacy stream is 0, as in RMM's logs.
+fn name_of(stream: RawStream) -> u64 {
+    let handle = if stream.handle == RawStream::LEGACY { 0 } else { stream.handle as u64 };
+    stream.thread.map_or(0, |thread| (thread.serial() % 512) << 8) | handle
+}
+
 /// `run.csv` becomes `run.{suffix}.csv`.
 fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
     let mut extension = OsString::from(suffix);
@@ -207,10 +218,18 @@ fn flush_for_ever() {
 /// Later exit handlers and other threads may still free blocks. A writer that is stuck, as on a pipe
 /// that nobody reads, does not hold the exit up.
 extern "C" fn flush_at_exit() {
-    const PATIENCE: Duration = Duration::from_secs(2);
-    let Some(recorders) = RECORDERS.get().try_lock_for(PATIENCE) else { return };
+    fn try_lock<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+        let mut backoff = Backoff::new(Duration::from_secs(2));
+        loop {
+            match mutex.try_lock() {
+                None if backoff.pause() => {}
+                outcome => return outcome,
+            }
+        }
+    }
+    let Some(recorders) = try_lock(RECORDERS.get()) else { return };
     for recorder in recorders.iter() {
-        if let Some(mut state) = recorder.state.try_lock_for(PATIENCE) {
+        if let Some(mut state) = try_lock(&recorder.state) {
             state.threshold = 0;
             recorder.write_out(&mut state);
         }

@@ -78,6 +78,10 @@ impl<'a> Backing<'a> {
         self.state.is_closing = true;
     }
 
+    pub(crate) fn is_closing(&self) -> bool {
+        self.state.is_closing
+    }
+
     /// Whether the driver has refused memory to the request in hand, and has got none back since.
     pub(crate) fn is_exhausted(&self) -> bool {
         self.refused_at.is_some_and(|reserved| self.supply.reserved() >= reserved)
@@ -224,8 +228,13 @@ impl<'a> Backing<'a> {
 
     /// Lets another device use the heap's memory, now and later.
     pub(crate) fn add_peer(&mut self, peer: &dyn Driver) -> Result<()> {
-        self.supply.source.add_peer(peer, self.paging().is_ok())?;
-        self.state.pages.reopen(self.supply)
+        let (source, is_paged) = (&self.supply.source, self.paging().is_ok());
+        source.add_peer(peer, is_paged)?;
+        // A grant that is refused, and stayed on the list, would fail every later mapping.
+        let trial = if is_paged { source.check_paging(self.supply.page) } else { Ok(()) };
+        let trial = trial.or_else(|error| if error.is_refusal() { Ok(()) } else { Err(error) });
+        let granted = trial.and_then(|()| self.state.pages.reopen(self.supply));
+        granted.inspect_err(|_| source.remove_peer(peer))
     }
 
     pub(crate) fn close(&mut self) {

@@ -10,7 +10,8 @@ use super::peek;
 use crate::backend::cuda::{self, Api, Context, Cuda, Device, Frontend, raw_handle};
 use crate::backend::{Backend, RawStream, StreamKey, StreamKind, sealed};
 use crate::error::{Error, Result};
-use crate::process::thread_id;
+use crate::sync::Ordering;
+use crate::thread::ThreadId;
 
 fn hold(api: &'static Api, context: &Arc<CudaContext>) -> Arc<Context> {
     let handle = context.cu_ctx() as usize;
@@ -48,10 +49,19 @@ impl Cuda {
         frontend.and_then(<dyn Any>::downcast_ref).expect("attached before a program gets it")
     }
 
+    /// Whether it was this very object that the backend got.
+    #[inline]
+    pub(super) fn is_attached_to(&self, context: &Arc<CudaContext>) -> bool {
+        self.0.frontend_address.load(Ordering::Relaxed) == Arc::as_ptr(context).addr()
+    }
+
     /// Lets the backend take cudarc's streams. `context` is its own.
     #[inline]
     pub(super) fn attach(&self, context: &Arc<CudaContext>) {
-        self.0.frontend.get_or_init(|| Box::new(context.clone()));
+        self.0.frontend.get_or_init(|| {
+            self.0.frontend_address.store(Arc::as_ptr(context).addr(), Ordering::Relaxed);
+            Box::new(context.clone())
+        });
     }
 }
 
@@ -75,7 +85,7 @@ impl sealed::Stream for CudaStream {
         let context = Arc::as_ptr(this.context()) as u64;
         match raw_handle(this.cu_stream() as usize) {
             RawStream::LEGACY => [context, 0],
-            RawStream::PER_THREAD => [context, thread_id()],
+            RawStream::PER_THREAD => [context, ThreadId::current().bits()],
             _ => [Arc::as_ptr(this) as u64, 0],
         }
     }

@@ -6,17 +6,19 @@ use cudarc::driver::{
     CudaContext, CudaStream, DevicePtr, DeviceRepr, HostSlice, SyncOnDrop, ValidAsZeroBits,
 };
 
+use crate::allocator::Held;
 use crate::backend::cuda::Cuda;
 use crate::backend::sealed::Stream;
 use crate::buffer::{DeviceBuffer, PinnedBuffer};
-use crate::copy::WORTH_STAGING;
+use crate::copy::{Staging, WORTH_STAGING};
 use crate::error::{Error, Result};
 use crate::pool::{Builder, Pool};
 use crate::raw::global::{find, install};
+use crate::request::{Access, Request};
 
 #[inline(always)]
 fn pool_of(context: &Arc<CudaContext>) -> Result<&'static Pool> {
-    let pool = match find(context.cu_ctx() as usize) {
+    let pool = match find(context.cu_ctx() as usize, |cuda| cuda.is_attached_to(context)) {
         Some(pool) => pool,
         None => install(Pool::builder(), Cuda::new(context)?)?.0,
     };
@@ -48,7 +50,7 @@ impl Builder {
     /// [`Error::Config`], if the pool has been made already or a variable's value cannot be used.
     pub fn build_global(self, context: &Arc<CudaContext>) -> Result<Pool> {
         // A pool that is built in vain would still empty its trace's file, and call its hook.
-        let is_first = find(context.cu_ctx() as usize).is_none();
+        let is_first = find(context.cu_ctx() as usize, |_| false).is_none();
         match is_first.then(|| install(self, Cuda::new(context)?)).transpose()? {
             Some((pool, true)) => Ok(pool.clone()),
             _ => Err(Error::Config(
@@ -128,6 +130,7 @@ impl PooledStream for Arc<CudaStream> {
     ) -> Result<DeviceBuffer<T>> {
         // SAFETY: the copy writes every value, or the buffer is dropped.
         let mut to = unsafe { self.pooled_uninit(from.len()) }?;
+        to.span.block.clear_if_captured()?;
         // SAFETY: the values are used only on this stream, or by the CPU if they need no guard.
         let (values, guard) = unsafe { from.stream_synced_slice(self) };
         self.context().bind_to_thread()?;
@@ -145,9 +148,7 @@ impl PooledStream for Arc<CudaStream> {
 
     fn pooled_dtod<T: DeviceRepr, Src: DevicePtr<T>>(&self, from: &Src) -> Result<DeviceBuffer<T>> {
         // SAFETY: the copy writes every value.
-        let mut to = unsafe { self.pooled_uninit(from.len()) }?;
-        self.memcpy_dtod(from, &mut to)?;
-        unless_deferred(self, to)
+        copy_into(unsafe { self.pooled_uninit(from.len()) }?, from)
     }
 
     fn pooled_dtoh<T: DeviceRepr, Src: DevicePtr<T>>(&self, from: &Src) -> Result<PinnedBuffer<T>> {
@@ -164,6 +165,26 @@ impl PooledStream for Arc<CudaStream> {
     }
 }
 
+/// Fills a new buffer on its home stream.
+fn copy_into<T: DeviceRepr>(
+    mut to: DeviceBuffer<T>,
+    from: &impl DevicePtr<T>,
+) -> Result<DeviceBuffer<T>> {
+    let stream = to.stream().clone();
+    to.span.block.clear_if_captured()?;
+    // Between contexts, cudarc tells the source of a read on the source's own stream, where the copy does
+    // not run. A pooled source can be told the truth, and its guard shows by the pool's context object.
+    let is_pooled = || {
+        matches!(from.device_ptr(from.stream()).1,
+        SyncOnDrop::Record(Some((_, guarded))) if !Arc::ptr_eq(guarded.context(), from.stream().context()))
+    };
+    let is_across = from.stream().context() != stream.context();
+    let guard = (is_across && is_pooled()).then(|| from.device_ptr(&stream));
+    stream.memcpy_dtod(from, &mut to)?;
+    drop(guard);
+    unless_deferred(&stream, to)
+}
+
 /// Whether the pool's copy is the faster, and blocks no more than cudarc's. That one waits for the
 /// stream too if the source is large and pageable, but not if it is pinned or the copy is captured.
 fn gains_from_staging<T>(values: &[T], to: &DeviceBuffer<T>) -> bool {
@@ -178,15 +199,27 @@ fn unless_deferred<R>(stream: &CudaStream, result: R) -> Result<R> {
     Ok(result)
 }
 
-/// A copy in the global pool, made on the home stream.
-///
-/// # Panics
-///
-/// Like `CudaSlice`'s, if that fails. [`PooledStream::pooled_dtod`] returns the error instead.
+impl<T: DeviceRepr> DeviceBuffer<T> {
+    /// A copy in the same pool and with the same tag, made on the home stream. If that pool has been
+    /// dropped, the copy is in the global one.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Allocator::allocate`](crate::Allocator::allocate).
+    pub fn try_clone(&self) -> Result<Self> {
+        let (stream, len) = (self.stream(), self.len());
+        let request = Request::array::<T>(len, Access::gpu(stream))?.or_tag(self.allocation().tag);
+        let block = match Staging::owner_of(self.span.block.shared()) {
+            Some(pool) => pool.device().allocate_on_stream(stream, &request)?,
+            None => pool_of(stream.context())?.allocate_raw(&request)?,
+        };
+        copy_into(DeviceBuffer::new(Held::Owned(block), len), self)
+    }
+}
+
+/// As [`try_clone`](DeviceBuffer::try_clone). Like `CudaSlice`'s, it panics if that fails.
 impl<T: DeviceRepr> Clone for DeviceBuffer<T> {
     fn clone(&self) -> Self {
-        self.stream()
-            .pooled_dtod(self)
-            .unwrap_or_else(|error| panic!("cannot clone a device buffer: {error}"))
+        self.try_clone().unwrap_or_else(|error| panic!("cannot clone a device buffer: {error}"))
     }
 }

@@ -149,7 +149,9 @@ unsafe impl<'a, 'b: 'a> PushKernelArg<OnStream<'b>> for LaunchArgs<'a> {
     fn arg(&mut self, OnStream { span, stream, intent }: OnStream<'b>) -> &mut Self {
         let home = &span.home().stream;
         let next = home.driver.identify(&**stream).map(|raw| {
-            let eager = raw != home.raw && stream.context().is_managing_stream_synchronization();
+            // Once other threads take part, an event now is safer than a fence from outside later.
+            let is_lazy = raw == home.raw && !span.home().is_shared();
+            let eager = !is_lazy && stream.context().is_managing_stream_synchronization();
             Use {
                 stream: raw,
                 intent,

@@ -9,6 +9,7 @@ use cudarc::driver::{
 
 use super::convert::defer;
 use super::tracker::{OFFERED, Tracker};
+use crate::backend::sealed::Stream;
 use crate::buffer::{DeviceArray, DeviceView, HostBuffer, PinnedArray, PinnedRead, PinnedWrite};
 use crate::error::{Error, Result};
 use crate::order::{Intent, Use};
@@ -16,13 +17,18 @@ use crate::store::RawBlock;
 
 const NO_GUARD: SyncOnDrop = SyncOnDrop::Sync(None);
 
+/// The driver has read a pageable source when a copy's call returns, but need not have written a destination.
+fn pageable_guard(stream: &CudaStream, intent: Intent) -> SyncOnDrop<'_> {
+    SyncOnDrop::Sync((intent != Intent::Read && !stream.may_be_capturing()).then_some(stream))
+}
+
 /// Orders `stream` after the block's conflicting uses. The guard records this one.
 fn try_guard<'a>(
     block: &'a RawBlock,
-    stream: &CudaStream,
+    stream: &'a CudaStream,
     intent: Intent,
 ) -> Result<SyncOnDrop<'a>> {
-    let Some(driver) = &block.shared().driver else { return Ok(NO_GUARD) };
+    let Some(driver) = &block.shared().driver else { return Ok(pageable_guard(stream, intent)) };
     let raw = driver.identify(stream)?;
     let fence = block.begin(Use { stream: raw, intent, tracking: OFFERED })?;
     let Some(fence) = fence else { return Ok(NO_GUARD) };
@@ -30,7 +36,7 @@ fn try_guard<'a>(
     Ok(unsafe { &*std::ptr::from_ref(Tracker::of(&fence)?) }.guard(stream))
 }
 
-fn guard<'a>(block: &'a RawBlock, stream: &CudaStream, intent: Intent) -> SyncOnDrop<'a> {
+fn guard<'a>(block: &'a RawBlock, stream: &'a CudaStream, intent: Intent) -> SyncOnDrop<'a> {
     try_guard(block, stream, intent)
         .map_err(|error| defer(error, block, stream))
         .unwrap_or(NO_GUARD)
@@ -42,7 +48,7 @@ fn guard<'a>(block: &'a RawBlock, stream: &CudaStream, intent: Intent) -> SyncOn
 fn lend<'a, T>(
     values: *mut [T],
     block: &'a RawBlock,
-    stream: &CudaStream,
+    stream: &'a CudaStream,
     intent: Intent,
 ) -> (*mut [T], SyncOnDrop<'a>) {
     match try_guard(block, stream, intent) {
@@ -181,7 +187,6 @@ impl<T> HostSlice<T> for PinnedWrite<'_, T> {
     }
 }
 
-/// The driver is done with pageable memory when a copy's call returns.
 impl<T> HostSlice<T> for HostBuffer<T> {
     fn len(&self) -> usize {
         (**self).len()
@@ -193,8 +198,8 @@ impl<T> HostSlice<T> for HostBuffer<T> {
 
     unsafe fn stream_synced_mut_slice<'a>(
         &'a mut self,
-        _: &'a CudaStream,
+        stream: &'a CudaStream,
     ) -> (&'a mut [T], SyncOnDrop<'a>) {
-        (self, NO_GUARD)
+        (self, pageable_guard(stream, Intent::Exclusive))
     }
 }

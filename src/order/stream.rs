@@ -1,17 +1,30 @@
 //! A stream that the pool holds on to, and the one safe way to put a fence in it.
+//!
+//! The driver can crash if an event is recorded on a stream just as another thread begins or ends a
+//! capture there. A program keeps its own calls on a stream apart from its captures, but it knows nothing
+//! of the pool's. So a fence *from outside*, on a stream that the caller did not name, is a last resort.
 
 use std::any::Any;
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::backend::{AnyStream, Capture, Driver, Fence, RawStream, StreamKind};
 use crate::error::Result;
-use crate::process::{Heartbeat, thread_id};
-use crate::sync::unmodelled::Mutex;
+use crate::sync::unmodelled::{AtomicU32, AtomicU64, Mutex};
+use crate::sync::{Ordering, spin_until};
+use crate::thread::ThreadId;
 
 /// How many references all pools together have to each stream, by the address in its `Arc`.
 /// Without this, two would each take the other's for the program's, and keep the stream for ever.
 static HOLDS: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
+
+/// To ask whether a stream is capturing is safe at any time. Once a fence from outside has met a
+/// capture, the next ones first keep asking for [`WATCH`], and give up if they see one. So the pool
+/// stays out of the streams of a program that captures often enough for the race to matter.
+static WATCHES_DUE: AtomicU32 = AtomicU32::new(0);
+const WATCHES_AFTER_A_CAPTURE: u32 = 16;
+const WATCH: Duration = Duration::from_micros(200);
 
 fn address_of(stream: &dyn AnyStream) -> usize {
     std::ptr::from_ref(stream.stream()).addr()
@@ -32,20 +45,20 @@ pub(crate) enum Need {
 
 pub(crate) struct Stream {
     pub raw: RawStream,
+    pub kind: StreamKind,
     pub driver: Arc<dyn Driver>,
     /// `None` only while dropping.
     handle: Option<Box<dyn AnyStream>>,
-    /// For the per-thread stream, its thread's.
-    heartbeat: Option<Heartbeat>,
+    /// The thread that last named the stream, as far as slow paths have seen.
+    user: AtomicU64,
 }
 
 impl Stream {
     pub(crate) fn hold(driver: &Arc<dyn Driver>, stream: &dyn AnyStream) -> Result<Arc<Self>> {
-        let raw = driver.identify(stream.stream())?;
-        let heartbeat = (raw.thread != 0).then(Heartbeat::of_this_thread);
-        let handle = Some(stream.share());
+        let (raw, kind) = (driver.identify(stream.stream())?, stream.kind());
+        let (handle, user) = (Some(stream.share()), ThreadId::current().bits().into());
         *HOLDS.lock().entry(address_of(stream)).or_default() += 1;
-        Ok(Arc::new(Self { raw, driver: driver.clone(), handle, heartbeat }))
+        Ok(Arc::new(Self { raw, kind, driver: driver.clone(), handle, user }))
     }
 
     pub(crate) fn handle(&self) -> &dyn AnyStream {
@@ -56,6 +69,27 @@ impl Stream {
         (self.handle() as &dyn Any).downcast_ref()
     }
 
+    /// The calling thread has passed the stream to the pool.
+    pub(crate) fn on_named(&self) {
+        if !self.is_used_here() {
+            self.user.store(ThreadId::current().bits(), Ordering::Relaxed);
+        }
+    }
+
+    pub(crate) fn is_used_here(&self) -> bool {
+        self.user.load(Ordering::Relaxed) == ThreadId::current().bits()
+    }
+
+    /// Whether it is a created stream on which another thread may begin a capture at any moment.
+    pub(crate) fn is_used_elsewhere(&self) -> bool {
+        let user = ThreadId::from_bits(self.user.load(Ordering::Relaxed));
+        self.kind == StreamKind::Kept
+            && self.raw.handle != RawStream::LEGACY
+            && !(self.is_used_here()
+                || user.is_some_and(ThreadId::has_exited)
+                || self.is_abandoned())
+    }
+
     /// Whether the program can no longer queue work on the stream through this reference.
     pub(crate) fn is_abandoned(&self) -> bool {
         let holds = HOLDS.lock();
@@ -63,30 +97,39 @@ impl Stream {
     }
 
     fn thread_has_exited(&self) -> bool {
-        self.heartbeat.as_ref().is_some_and(Heartbeat::has_stopped)
+        self.raw.thread.is_some_and(ThreadId::has_exited)
     }
 
     /// Whether this is the per-thread stream of some other thread.
     pub(crate) fn is_another_threads(&self) -> bool {
-        self.raw.thread != 0 && self.raw.thread != thread_id()
+        self.raw.thread.is_some_and(|thread| thread != ThreadId::current())
     }
 
     /// A fence after all the work queued so far, or `None` if there cannot be one now. The stream
     /// must be recording the graph `capture`, or none.
     pub(crate) fn fence(&self, need: Need, capture: Option<u64>) -> Result<Option<Fence>> {
-        let mut target = self.raw;
-        if self.is_another_threads() {
-            // The detour makes every thread's per-thread stream wait for the others.
-            if matches!(need, Need::AvoidGrowth | Need::Free) && !self.thread_has_exited() {
-                return Ok(None);
-            }
-            target = target.legacy();
-        } else if matches!(need, Need::AvoidGrowth | Need::Pressure)
-            && self.handle().kind() == StreamKind::Borrowed
-        {
+        let (driver, context) = (&*self.driver, self.raw.context);
+        let target = match (self.kind, need) {
+            (StreamKind::Framework, Need::Free) => return Ok(None),
+            (StreamKind::Framework, _) => match driver.fence_context(context)? {
+                None if need == Need::Pressure => return driver.drain(context).map(Some),
+                fence => return Ok(fence),
+            },
+            // The stream may have been destroyed.
+            (StreamKind::Borrowed, Need::AvoidGrowth) => return Ok(None),
+            (StreamKind::Borrowed, Need::Pressure) => return driver.drain(context).map(Some),
+            _ if !self.is_another_threads() => self.raw,
+            // The way round by the legacy stream makes every thread's per-thread stream wait.
+            (_, Need::AvoidGrowth | Need::Free) if !self.thread_has_exited() => return Ok(None),
+            _ => self.raw.legacy(),
+        };
+        // A drop is a call on the stream, as that of cudarc's own buffers is.
+        let is_named =
+            need == Need::Free && (self.kind == StreamKind::Borrowed || self.is_used_here());
+        if !is_named && capture.is_none() && meets_a_capture(driver, target) {
             return Ok(None);
         }
-        fence_on(&*self.driver, target, capture)
+        fence_on(driver, target, capture)
     }
 }
 
@@ -103,24 +146,37 @@ impl Drop for Stream {
     }
 }
 
-/// Another thread may begin a capture at any moment, and to query an event that was recorded in one
-/// would break it. So this checks again afterwards, and throws such an event away.
+/// Has the next fence from outside watch its stream, though no capture has been seen.
+pub(super) fn watch_next() {
+    WATCHES_DUE.fetch_max(1, Ordering::Relaxed);
+}
+
+fn meets_a_capture(driver: &dyn Driver, stream: RawStream) -> bool {
+    let take_one = |due: u32| due.checked_sub(1);
+    let is_due = WATCHES_DUE.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take_one).is_ok();
+    let time = if is_due { WATCH } else { Duration::ZERO };
+    let has_met = spin_until(time, || driver.is_running(stream) == Ok(false));
+    if has_met {
+        WATCHES_DUE.store(WATCHES_AFTER_A_CAPTURE, Ordering::Relaxed);
+    }
+    has_met
+}
+
+/// To query an event that was recorded in a capture would break that. So this checks again afterwards,
+/// and throws away an event that a capture has overtaken.
 pub(super) fn fence_on(
     driver: &dyn Driver,
     stream: RawStream,
     capture: Option<u64>,
 ) -> Result<Option<Fence>> {
-    let as_expected = || {
-        driver.capture(stream).map(|state| match state {
-            Capture::Off => capture.is_none(),
-            Capture::On(graph) => capture == Some(graph.id),
-            Capture::Blocked => false,
-        })
+    let as_expected = || match capture {
+        None => driver.is_running(stream),
+        Some(id) => Ok(matches!(driver.capture(stream)?, Capture::On(graph) if graph.id == id)),
     };
+    let fence = driver.event(stream.context, capture.is_some())?;
     if !as_expected()? {
         return Ok(None);
     }
-    let fence = driver.event(stream.context, capture.is_some())?;
     let recorded = fence.record(stream);
     if !as_expected()? {
         fence.discard();

@@ -8,6 +8,7 @@ use crate::backend::sealed::Backend as _;
 use crate::backend::sim::{Sim, SimStream};
 use crate::backend::{Backend, Call, Capture, Driver, Fence, RawStream};
 use crate::error::Result;
+use crate::thread::ThreadId;
 
 type Handle = Arc<SimStream>;
 
@@ -141,15 +142,18 @@ fn a_copy_that_reports_late_does_not_replace_a_later_one() {
 }
 
 #[test]
-fn a_block_that_outlives_many_threads_keeps_256_of_their_uses() {
+fn running_threads_keep_their_own_uses_and_those_that_have_exited_share_some() {
     let (block, _) = Block::new();
-    let own = block.raw(&block.sim.per_thread_stream());
-    for thread in 1..=600 {
-        let stream = RawStream { thread, ..own };
-        let next = Use { stream, intent: Intent::Read, tracking: OFFERED };
-        block.uses.begin(&block.driver, None, next).unwrap();
-    }
-    assert_eq!(Uses::waits_at_free(Some(&block.uses), None).len(), 256);
+    let own = block.sim.per_thread_stream();
+    let all_running = std::sync::Barrier::new(300);
+    let read = |stay: bool| {
+        block.launch(&own, Intent::Read, OFFERED);
+        stay.then(|| all_running.wait());
+    };
+    std::thread::scope(|scope| (0..300).for_each(|_| _ = scope.spawn(|| read(true))));
+    assert_eq!(Uses::waits_at_free(Some(&block.uses), None).len(), 300);
+    std::thread::scope(|scope| (0..600).for_each(|_| scope.spawn(|| read(false)).join().unwrap()));
+    assert!(Uses::waits_at_free(Some(&block.uses), None).len() < 300);
 }
 
 #[test]
@@ -169,7 +173,7 @@ fn a_stamp_is_covered_by_the_earliest_fence_after_it() {
         _ => panic!("no fence for {stamp}"),
     };
     let frees = [(); 3].map(|()| {
-        let (hold, stamp) = (a.hold().unwrap(), timeline.stamp_free());
+        let (hold, stamp) = (a.hold().unwrap(), timeline.stamp_free(1));
         (hold, stamp, cover(stamp))
     });
     for (hold, stamp, fence) in frees {
@@ -186,10 +190,10 @@ fn a_free_in_a_later_capture_is_not_left_to_the_blocks_own_graph() {
     let (block, [a, _]) = Block::new();
     a.begin_capture().unwrap();
     let timeline = block.timeline(&a.borrowed());
-    assert_eq!(timeline.stamp_free(), GRAPH_ONLY);
+    assert_eq!(timeline.stamp_free(1), GRAPH_ONLY);
     a.end_capture().unwrap();
     a.begin_capture().unwrap();
-    assert!(timeline.stamp_free() > timeline.passed());
+    assert!(timeline.stamp_free(1) > timeline.passed());
 }
 
 #[test]
@@ -202,7 +206,11 @@ fn a_stuck_stream_shares_its_queue_with_no_other_wait() {
     }
     let milestone = Milestone::from(block.fence(&a));
     for (context, thread) in [0x5000, 0x6000].into_iter().flat_map(|c| [(c, 1), (c, 2)]) {
-        let stream = RawStream { context, handle: RawStream::PER_THREAD, thread };
+        let stream = RawStream {
+            context,
+            handle: RawStream::PER_THREAD,
+            thread: ThreadId::from_bits(thread),
+        };
         queues.push(Wait::Fence(stream, milestone.clone()).queue());
     }
     assert_eq!(BTreeSet::from_iter(&queues).len(), queues.len());

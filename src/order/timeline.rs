@@ -4,16 +4,18 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::milestone::Milestone;
-use super::stream::{Need, Stream, fence_on};
+use super::stream::{Need, Stream, fence_on, watch_next};
 use crate::backend::{Capture, Fence, Graph, RawStream, StreamKind};
 use crate::error::Result;
+use crate::policy::{SMALL, Unfenced};
+use crate::sync::unmodelled::{AtomicBool, AtomicUsize};
 use crate::sync::{AtomicU64, Mutex, Ordering};
 
 /// The stamp of memory that no queued work can touch.
 pub(crate) const CLEAN: u64 = 0;
 /// The stamp of memory that only the timeline's graph can touch.
 pub(crate) const GRAPH_ONLY: u64 = 1;
-/// A stuck stream keeps this many fences: its oldest, and its newest.
+/// A stuck stream keeps this many fences: its oldest one, and its newest.
 const MAX_FENCES: usize = 16;
 
 /// A free is stamped with the current epoch. Recording a fence ends the epoch, so once the fence of
@@ -24,13 +26,25 @@ pub(crate) struct Timeline {
     pub graph: Option<Arc<Graph>>,
     /// Whether each free records a fence, because the stream cannot be reached later.
     pub eager: bool,
+    /// A free of this many bytes or more records a fence. A stream starts *lazy*, with none that do.
+    /// Once it is *shared* the large ones do, and while its memory is *wanted* the next one does.
+    fence_from: AtomicUsize,
+    /// Whether another thread may still fence the stream once, for what was freed while it was lazy.
+    may_fence_from_outside: AtomicBool,
     epoch: AtomicU64,
     passed: Arc<AtomicU64>,
     /// The fences not yet seen to pass, by rising epoch.
     fences: Mutex<VecDeque<(u64, Fence)>>,
+    /// For a capture, the running work that can still touch memory which it took under pressure.
+    earlier_work: Mutex<Vec<Cover>>,
 }
 
+const LAZY: usize = usize::MAX;
+const SHARED: usize = SMALL;
+const WANTED: usize = 0;
+
 /// What stands between memory with some stamp and a use on another stream.
+#[derive(Clone)]
 pub(crate) enum Cover {
     Nothing,
     Fence(Fence),
@@ -40,8 +54,12 @@ pub(crate) enum Cover {
 
 impl Timeline {
     pub(crate) fn new(stream: Arc<Stream>, graph: Option<Arc<Graph>>) -> Self {
+        let eager = matches!(stream.kind, StreamKind::Borrowed | StreamKind::PerThread);
         Self {
-            eager: stream.handle().kind() != StreamKind::Kept,
+            eager,
+            fence_from: AtomicUsize::new(if eager { 0 } else { LAZY }),
+            may_fence_from_outside: AtomicBool::new(true),
+            earlier_work: Mutex::default(),
             stream,
             graph,
             epoch: AtomicU64::new(GRAPH_ONLY + 1),
@@ -56,15 +74,81 @@ impl Timeline {
         self.epoch.load(Ordering::SeqCst)
     }
 
-    /// The stamp for a block that is being freed.
-    pub(crate) fn stamp_free(&self) -> u64 {
-        if !self.eager {
+    /// For a stream that is new to a pool whose threads have wanted each other's memory.
+    pub(crate) fn shared_from_the_start(mut self) -> Self {
+        self.share();
+        *self.may_fence_from_outside.get_mut() = false;
+        self
+    }
+
+    /// From now on the stream's thread fences large blocks as it frees them. The legacy stream has no
+    /// such thread, and a capture no such moment.
+    pub(crate) fn share(&self) {
+        let is_created = self.stream.raw.handle != RawStream::LEGACY;
+        if self.stream.kind == StreamKind::Kept && is_created && self.graph.is_none() {
+            self.fence_from.fetch_min(SHARED, Ordering::Relaxed);
+        }
+    }
+
+    pub(crate) fn is_shared(&self) -> bool {
+        !self.eager && self.fence_from.load(Ordering::Relaxed) != LAZY
+    }
+
+    /// Whether another thread is waiting for the stream's own to fence it.
+    pub(crate) fn is_wanted(&self) -> bool {
+        !self.eager && self.fence_from.load(Ordering::Relaxed) == WANTED
+    }
+
+    /// Another thread than the stream's wants memory that no fence covers. Returns whether it should fence
+    /// the stream from outside. If not, the stream's next free or miss records the fence.
+    pub(crate) fn on_wanted(&self, unfenced: Unfenced) -> bool {
+        self.share();
+        self.fence_from.store(if self.is_shared() { WANTED } else { LAZY }, Ordering::Relaxed);
+        let is_first = self.may_fence_from_outside.load(Ordering::Relaxed);
+        let goes_in = is_first || !unfenced.may_stay() || self.graph.is_some();
+        if goes_in {
+            watch_next();
+        }
+        goes_in
+    }
+
+    #[inline(always)]
+    pub(crate) fn fences_free_of(&self, len: usize) -> bool {
+        len >= self.fence_from.load(Ordering::Relaxed)
+    }
+
+    /// The stamp for a block of `len` bytes that is being freed.
+    pub(crate) fn stamp_free(&self, len: usize) -> u64 {
+        if self.fences_free_of(len) { self.stamp_fenced() } else { self.now() }
+    }
+
+    /// The same, with a fence right behind the work so far, if this thread can record one.
+    pub(crate) fn stamp_fenced(&self) -> u64 {
+        if !self.eager && (self.graph.is_some() || !self.stream.is_used_here()) {
             return self.now();
         }
         if let Ok(Some((epoch, _))) = self.close_epoch(Need::Free) {
             return epoch;
         }
         if self.is_capturing_its_graph() { GRAPH_ONLY } else { self.now() }
+    }
+
+    /// The capture has taken memory that this work can still touch.
+    pub(crate) fn on_took_busy_memory(&self, work: Cover) {
+        self.earlier_work.lock().push(work);
+    }
+
+    /// Blocks until only the graph can touch a capture's memory. Returns false if that cannot be known.
+    pub(crate) fn wait_for_earlier_work(&self) -> Result<bool> {
+        let earlier = self.earlier_work.lock().clone();
+        for work in earlier {
+            match work {
+                Cover::Nothing => {}
+                Cover::Fence(fence) => fence.wait()?,
+                Cover::Unreachable => return Ok(false),
+            }
+        }
+        Ok(true)
     }
 
     /// A thread that drops a block of another thread's per-thread stream may have used it on its own,
@@ -106,6 +190,12 @@ impl Timeline {
         Ok(found.map_or(Cover::Unreachable, |(_, fence)| Cover::Fence(fence)))
     }
 
+    /// The highest stamp that needs no new fence.
+    pub(crate) fn fenced(&self) -> u64 {
+        let newest = self.fences.lock().back().map_or(CLEAN, |&(epoch, _)| epoch);
+        newest.max(self.passed())
+    }
+
     /// The highest stamp that is known to be clean.
     pub(crate) fn passed(&self) -> u64 {
         self.passed.load(Ordering::Acquire)
@@ -135,7 +225,9 @@ impl Timeline {
         stream: RawStream,
         fence: &Fence,
     ) -> Result<Milestone> {
-        let own = timelines.find(|timeline| timeline.stream.raw == stream && !timeline.eager);
+        let own = timelines.find(|timeline| {
+            timeline.stream.raw == stream && timeline.stream.kind == StreamKind::Kept
+        });
         let place = own.map(|own| (own.end_epoch(), own.passed.clone()));
         fence.record(stream).map(|()| Milestone { fence: fence.clone(), place })
     }
@@ -148,10 +240,14 @@ impl Timeline {
     fn close_epoch(&self, need: Need) -> Result<Option<(u64, Fence)>> {
         let epoch = self.end_epoch();
         let Some(fence) = self.stream.fence(need, None)? else { return Ok(None) };
+        if self.is_wanted() {
+            self.fence_from.store(SHARED, Ordering::Relaxed);
+            self.may_fence_from_outside.store(false, Ordering::Relaxed);
+        }
         let mut fences = self.fences.lock();
         let place = fences.partition_point(|&(other, _)| other < epoch);
         fences.insert(place, (epoch, fence.clone()));
-        let surplus = fences.get(MAX_FENCES).is_some().then(|| fences.remove(MAX_FENCES - 1));
+        let surplus = fences.get(MAX_FENCES).is_some().then(|| fences.remove(1));
         drop(fences);
         drop(surplus);
         Ok(Some((epoch, fence)))

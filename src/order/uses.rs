@@ -10,6 +10,7 @@ use super::wait::Wait;
 use crate::backend::{AnyStream, Driver, Fence, Graph, RawStream};
 use crate::error::{Error, Result, code};
 use crate::sync::Mutex;
+use crate::thread::ThreadId;
 
 /// With this many slots, a block looks for some to drop before it adds one.
 const CROWD: usize = 8;
@@ -80,8 +81,9 @@ enum Mark {
     /// Callers borrow the fence for as long as they borrow the block. So it is recorded again for
     /// each use, and dropped only by an exclusive use or with the block.
     Eager(Fence),
-    /// `fence` was recorded after the latest use was announced.
-    Lazy { stream: Arc<Stream>, fence: Option<Fence>, untracked: bool },
+    /// The work was announced before it was queued, and a launch can be repeated. So `fence` holds for
+    /// good only if it was recorded once the borrow of the block was over.
+    Lazy { stream: Arc<Stream>, fence: Option<Fence>, untracked: bool, is_borrow_over: bool },
     /// A promised use, or a lazy one of a stream that the program has dropped since.
     Final(Milestone),
 }
@@ -196,6 +198,11 @@ impl Uses {
         self.0.lock().slots.retain(|slot| !slot.is_exact());
     }
 
+    /// Whether an event has been recorded for work on the block in `stream`.
+    pub(crate) fn has_event_on(&self, stream: RawStream) -> bool {
+        self.0.lock().slots.iter().any(|slot| slot.stream == stream && slot.is_exact())
+    }
+
     /// What a freed block must wait for, beyond the order of its home stream.
     pub(crate) fn waits_at_free(uses: Option<&Self>, home: Option<&Timeline>) -> Vec<Wait> {
         let mut waits = Vec::new();
@@ -233,6 +240,14 @@ impl State {
     ) -> Result<()> {
         let capture = destination.capture();
         let at_home = home.is_some_and(|home| home.stream.raw == next.stream);
+        match home {
+            Some(home) if at_home => home.stream.on_named(),
+            Some(home) if !self.is_fenced() && home.stream.is_used_elsewhere() => home.share(),
+            _ => {}
+        }
+        if next.intent == Intent::Exclusive {
+            self.slots.iter_mut().for_each(Slot::on_borrow_over);
+        }
         let in_home_graph = home.and_then(|home| home.graph.as_ref()).map(|own| own.id) == capture;
         if let Some(graph) = &destination.0
             && !(at_home && in_home_graph)
@@ -261,6 +276,11 @@ impl State {
         }
         // A borrowed home may have been destroyed, if this use is what frees the block.
         self.wait_for_conflicts(next, capture, at_home && next.intent != Intent::Unordered)
+    }
+
+    /// Whether a use can be ordered with the fences that there are.
+    fn is_fenced(&self) -> bool {
+        self.inherited == CLEAN && self.slots.iter().all(Slot::is_exact)
     }
 
     /// A capturing stream cannot wait for work outside its graph, nor the other way round: the
@@ -312,7 +332,10 @@ impl State {
                     _ => Stream::hold(driver, stream)?,
                 };
                 let untracked = matches!(next.tracking, Tracking::Untracked(_));
-                Mark::Lazy { stream, fence: None, untracked }
+                // Nothing else can use the block before an exclusive borrow has ended.
+                let is_borrow_over = next.intent == Intent::Exclusive;
+                stream.on_named();
+                Mark::Lazy { stream, fence: None, untracked, is_borrow_over }
             }
             Tracking::Offered(new_fence) => {
                 let (fence, is_current) = match slot {
@@ -362,10 +385,10 @@ impl State {
 }
 
 impl Slot {
-    /// Whether `next` takes this slot over. Per-thread streams share fenced slots now and then, so
-    /// that a block which outlives many threads has a bounded number.
+    /// Whether `next` takes this slot over. A per-thread stream takes the fenced slot of a thread that
+    /// has exited, so that a block which outlives many threads has a bounded number.
     fn serves(&self, next: &Use, capture: Option<u64>) -> bool {
-        let fold = |raw: RawStream| RawStream { thread: raw.thread % 256, ..raw };
+        let fold = |raw: RawStream| (raw.context, raw.handle, raw.thread.map(ThreadId::index));
         let same_stream = match (&self.mark, &next.tracking) {
             (Mark::Eager(_), Tracking::Offered(_)) | (Mark::Final(_), Tracking::Promised) => {
                 fold(self.stream) == fold(next.stream)
@@ -398,13 +421,19 @@ impl Slot {
             || !matches!(&self.mark, Mark::Final(milestone) if milestone.has_passed() == Ok(true))
     }
 
+    /// Unordered work needs no borrow, and may be queued at any time.
+    fn on_borrow_over(&mut self) {
+        if let Mark::Lazy { fence, is_borrow_over: is_over @ false, .. } = &mut self.mark {
+            (*fence, *is_over) = (None, self.intent != Intent::Unordered);
+        }
+    }
+
     /// `None` if the stream has begun or ended a capture since, and so cannot be fenced.
     fn fence(&mut self) -> Result<Option<&Fence>> {
         match &mut self.mark {
             Mark::Eager(fence) | Mark::Final(Milestone { fence, .. }) => Ok(Some(fence)),
-            Mark::Lazy { stream, fence, .. } => {
-                // Unordered work may be queued at any time after it is announced.
-                if fence.is_none() || self.intent == Intent::Unordered {
+            Mark::Lazy { stream, fence, is_borrow_over, .. } => {
+                if fence.is_none() || !*is_borrow_over {
                     *fence = stream.fence(Need::Order, self.capture)?;
                 }
                 Ok(fence.as_ref())

@@ -33,7 +33,8 @@ impl Wait {
 
     /// Waits with the same number tend to end in the order in which they began.
     pub(crate) fn queue(&self) -> u64 {
-        let of_stream = |raw: &RawStream| (raw.handle ^ raw.context) as u64 ^ raw.thread << 48;
+        let of_stream =
+            |raw: &RawStream| (raw.handle ^ raw.context) as u64 ^ raw.thread_bits() << 40;
         match self {
             Self::Fence(raw, _) => of_stream(raw),
             Self::Stream(stream) => !of_stream(&stream.raw),

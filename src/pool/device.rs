@@ -64,6 +64,7 @@ impl<'p, B: Backend, A> DeviceAllocator<'p, B, A> {
     {
         // SAFETY: the values are zeroed before anything can read them.
         let mut buffer = unsafe { self.uninit(len) }?;
+        buffer.span.block.clear_if_captured()?;
         buffer.fill_zeros(self.stream).map(|()| buffer)
     }
 
@@ -115,6 +116,7 @@ impl<'p, B: Backend, A> DeviceAllocator<'p, B, A> {
     {
         // SAFETY: the values are zeroed before anything can read them.
         let mut rows = unsafe { self.pitched_uninit(width, height) }?;
+        rows.view.bytes.span.block.clear_if_captured()?;
         // A plain fill, of the padding too, is the faster.
         rows.view.bytes.fill_zeros(self.stream).map(|()| rows)
     }

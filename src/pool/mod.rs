@@ -64,6 +64,10 @@ struct Inner<B> {
 }
 
 impl<B: Backend> Lender for Inner<B> {
+    fn device(&self) -> &Store {
+        &self.device
+    }
+
     fn pinned(&self) -> &Store {
         &self.pinned
     }

@@ -25,6 +25,19 @@ impl<V: Clone> Addresses<V> {
         self.0[address / STRETCH % SHARDS].lock()
     }
 
+    /// Takes out the values that are `unwanted`.
+    pub(super) fn extract(&self, unwanted: impl Fn(&V) -> bool) -> Vec<V> {
+        let mut taken = Vec::new();
+        for shard in &self.0 {
+            shard.lock().retain(|_, value| {
+                let goes = unwanted(value);
+                taken.extend(goes.then(|| value.clone()));
+                !goes
+            });
+        }
+        taken
+    }
+
     /// The value at the highest address that is not above `address`.
     pub(super) fn at_or_below(&self, address: usize) -> Option<V> {
         let nearest = self.0.iter().filter_map(|shard| {

@@ -4,11 +4,11 @@ use std::collections::btree_map;
 use std::sync::Arc;
 
 use super::addresses::Addresses;
-use super::devices::{Device, StreamState, check_not_forked};
+use super::devices::{Caller, Device, StreamState, check_not_forked};
 use super::error::{Error, Result};
-use crate::allocator::{Allocator, Block};
+use crate::allocator::{Allocator, Block, Origin};
 use crate::backend::RawStream;
-use crate::backend::cuda::{BareStream, Handle};
+use crate::backend::cuda::{BareStream, Handle, unless_capturing};
 use crate::pool::HostPool;
 use crate::process::check_running;
 use crate::request::{Access, Request};
@@ -23,7 +23,7 @@ struct Entry {
     /// `None` for pageable memory.
     device: Option<&'static Device>,
     /// The stream that allocated the block, as it was then. `None` for host memory.
-    home: Option<StreamState>,
+    home: Option<(StreamState, Caller)>,
     /// The streams to record again at the free.
     users: Mutex<Vec<Handle>>,
 }
@@ -49,7 +49,7 @@ impl Blocks {
         &self,
         block: Block<'static>,
         device: Option<&'static Device>,
-        home: Option<StreamState>,
+        home: Option<(StreamState, Caller)>,
     ) -> usize {
         let address = block.address() as usize;
         let entry = Arc::new(Entry { block, device, home, users: Mutex::default() });
@@ -62,22 +62,43 @@ impl Blocks {
     /// # Safety
     ///
     /// The stream is alive.
-    pub unsafe fn device(&self, size: usize, ordinal: usize, stream: Handle) -> Result<usize> {
-        let device = Device::get(ordinal)?;
+    pub unsafe fn device(
+        &self,
+        size: usize,
+        ordinal: usize,
+        stream: Handle,
+        caller: Caller,
+    ) -> Result<usize> {
+        let device = Device::get(ordinal, || self.forget_former_devices())?;
         // SAFETY: the caller's promise.
         let state = unsafe { device.state_of(stream) }?;
         // SAFETY: as above, and the block is dropped at home only by a free that names this stream.
-        let home = unsafe { device.home(state) }?;
+        let home = unsafe { device.home(state, caller) }?;
         let block =
             device.pool.allocate(Request::new(size, Access::gpu(&*home)).align(DEVICE_ALIGN))?;
-        Ok(self.keep(block, Some(device), Some(state)))
+        Ok(self.keep(block, Some(device), Some((state, caller))))
     }
 
     /// Allocates pinned memory from a device's pool.
     pub fn pinned(&self, size: usize, ordinal: usize) -> Result<usize> {
-        let device = Device::get(ordinal)?;
+        let device = Device::get(ordinal, || self.forget_former_devices())?;
         let block = device.pool.allocate(Request::new(size, Access::Transfer))?;
         Ok(self.keep(block, Some(device), None))
+    }
+
+    /// A reset frees all of a device's blocks, but leaves their pages to the pool.
+    fn forget_former_devices(&self) {
+        if Device::former().next().is_some() {
+            drop(self.live.extract(|entry| entry.device.is_some_and(Device::was_reset)));
+            Device::former().for_each(|device| _ = device.trim());
+        }
+    }
+
+    /// Returns the idle memory of every pool, and says how much of each.
+    pub fn trim(&self) -> Vec<Result<usize>> {
+        self.forget_former_devices();
+        let pageable = self.pageable.trim().map_err(Into::into);
+        Device::opened().map(Device::trim).chain([pageable]).collect()
     }
 
     /// Allocates ordinary host memory.
@@ -87,8 +108,8 @@ impl Blocks {
 
     /// The block that holds `address`, in its requested bytes or its padding.
     pub fn locate(&self, address: usize) -> Option<Allocation> {
-        let found = self.live.at_or_below(address)?.block.allocation();
-        (address as u64 - found.address < found.reserved_bytes as u64).then_some(found)
+        let Entry { block, .. } = &*self.live.at_or_below(address)?;
+        matches!(&block.0, Origin::Pooled(held) if address < held.end()).then(|| block.allocation())
     }
 
     /// Keeps a block from reuse until what `user` has queued so far, or `until_free`, has run.
@@ -99,7 +120,7 @@ impl Blocks {
     pub unsafe fn record(&self, address: usize, user: Handle, until_free: bool) -> Result<()> {
         let entry = self.live.shard(address).get(&address).cloned();
         let entry = entry.ok_or(Error::UnknownPointer(address))?;
-        let Some(device) = entry.device else { return Ok(()) };
+        let Some(device) = entry.device.filter(|device| !device.was_reset()) else { return Ok(()) };
         check_running()?;
         let mut users = entry.users.lock();
         if until_free && !users.contains(&user) {
@@ -118,7 +139,7 @@ impl Blocks {
     /// The stream is alive.
     pub unsafe fn free(&self, address: usize, stream: Option<Handle>) -> Result<()> {
         let mut entry = self.take(address, stream.is_some())?;
-        let Some(device) = entry.device else { return Ok(()) };
+        let Some(device) = entry.device.filter(|device| !device.was_reset()) else { return Ok(()) };
         if check_running().is_err() {
             std::mem::forget(entry);
             return Ok(());
@@ -182,7 +203,17 @@ impl Entry {
             // SAFETY: the caller's promise.
             unsafe { self.record(device, user) }?;
         }
-        let Some((stream, home)) = stream.zip(self.home) else { return Ok(None) };
+        let Some((stream, (home, caller))) = stream.zip(self.home) else { return Ok(None) };
+        if caller == Caller::Framework {
+            // The framework's own free makes no call, so any thread may make it at any time. But a graph
+            // that is being captured may have used the block.
+            // SAFETY: the caller's promise.
+            if unless_capturing(|| ()).is_none() && unsafe { device.is_capturing(stream) }? {
+                // SAFETY: as above.
+                unsafe { self.record(device, stream) }?;
+            }
+            return Ok(None);
+        }
         // SAFETY: the caller's promise.
         let now =
             (stream == home.handle).then(|| unsafe { device.state_of(stream) }).transpose()?;

@@ -6,8 +6,9 @@ use std::sync::Arc;
 
 use super::error::{Error, Result};
 use super::global;
-use crate::backend::cuda::{Api, BareStream, Context, Cuda, Handle};
-use crate::backend::{Capture, Driver, RawStream};
+use crate::backend::cuda::{Api, BareStream, Context, Cuda, Handle, kind_of};
+use crate::backend::{Capture, Driver, RawStream, StreamKind};
+use crate::list::GrowingList;
 use crate::pool::Pool;
 use crate::process::ForkEpoch;
 use crate::sync::unmodelled::{Mutex, OnceLock, RwLock};
@@ -16,11 +17,23 @@ use crate::sync::unmodelled::{Mutex, OnceLock, RwLock};
 pub struct Device {
     /// The context's global pool.
     pub pool: &'static Pool,
-    legacy: Arc<BareStream>,
-    per_thread: Arc<BareStream>,
+    /// For each kind of caller, the legacy and the per-thread stream.
+    defaults: [[Arc<BareStream>; 2]; 2],
     /// The pool tells streams apart by their `Arc`, and gives one its own freed blocks with no wait.
     /// So a new stream that got a destroyed one's handle must get a new `Arc`: its id shows that.
-    homes: RwLock<BTreeMap<Handle, (StreamState, Arc<BareStream>)>>,
+    homes: RwLock<BTreeMap<(Handle, Caller), Home>>,
+}
+
+type Home = (StreamState, Arc<BareStream>);
+
+/// Who asks for device memory, which decides what a free covers.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[expect(clippy::exhaustive_enums, reason = "it is not public API")]
+pub enum Caller {
+    /// As with `cudaFreeAsync`, a free comes after all work on the block in its stream's order.
+    Program,
+    /// PyTorch or CuPy. A free is safe only for its own stream, until the whole context has caught up.
+    Framework,
 }
 
 /// What the driver said of a stream at one time. It is not asked about a default stream.
@@ -39,8 +52,10 @@ impl StreamState {
     }
 }
 
-/// By ordinal, once the driver has started.
-static DEVICES: OnceLock<Box<[OnceLock<Device>]>> = OnceLock::new();
+/// A device is here again after each reset.
+static DEVICES: GrowingList<Device> = GrowingList::new();
+/// How many the driver has, once it has started.
+static COUNT: OnceLock<usize> = OnceLock::new();
 
 /// Fails in a child that was forked after the first call. One that was forked earlier starts afresh.
 #[inline]
@@ -52,44 +67,47 @@ pub(super) fn check_not_forked() -> Result<()> {
 impl Device {
     /// Starts the driver and counts its devices. That makes no context.
     pub fn count() -> Result<usize> {
-        Self::slots().map(<[_]>::len)
-    }
-
-    fn slots() -> Result<&'static [OnceLock<Self>]> {
         check_not_forked()?;
         let api = Api::load()?;
-        Ok(DEVICES.get_or_init(|| (0..api.device_count()).map(|_| OnceLock::new()).collect()))
+        Ok(*COUNT.get_or_init(|| api.device_count()))
     }
 
-    /// The devices that have been used.
+    /// The devices that have been used since their last reset.
     pub fn opened() -> impl Iterator<Item = &'static Self> {
-        DEVICES.get().into_iter().flatten().filter_map(OnceLock::get)
+        DEVICES.iter().filter(|device| !device.was_reset())
+    }
+
+    /// The devices as they were before each reset.
+    pub(super) fn former() -> impl Iterator<Item = &'static Self> {
+        DEVICES.iter().filter(|device| device.was_reset())
     }
 
     /// The device, if it has been used. It never starts the driver, and until that has started any
     /// ordinal will do.
+    #[inline]
     pub fn if_opened(ordinal: usize) -> Result<Option<&'static Self>> {
-        let Some(slots) = DEVICES.get() else { return Ok(None) };
-        let missing = || crate::error::Error::NoDevice { ordinal, count: slots.len() };
-        Ok(slots.get(ordinal).ok_or_else(missing)?.get())
+        if let Some(&count) = COUNT.get().filter(|&&count| ordinal >= count) {
+            return Err(crate::error::Error::NoDevice { ordinal, count }.into());
+        }
+        Ok(DEVICES.iter().find(|device| device.ordinal() == ordinal && !device.was_reset()))
     }
 
-    /// The first use of a device makes its primary context, if nobody has.
+    /// The first use of a device makes its primary context, if nobody has, and then calls `on_open`.
     #[inline]
-    pub(super) fn get(ordinal: usize) -> Result<&'static Self> {
-        let slots = Self::slots()?;
-        Self::if_opened(ordinal)?.map_or_else(|| Self::open(ordinal, &slots[ordinal]), Ok)
+    pub(super) fn get(ordinal: usize, on_open: impl FnOnce()) -> Result<&'static Self> {
+        Self::count()?;
+        Self::if_opened(ordinal)?.map_or_else(|| Self::open(ordinal).inspect(|_| on_open()), Ok)
     }
 
     #[cold]
-    fn open(ordinal: usize, slot: &'static OnceLock<Self>) -> Result<&'static Self> {
+    fn open(ordinal: usize) -> Result<&'static Self> {
         static OPENING: Mutex<()> = Mutex::new(());
         let _alone = OPENING.lock();
-        if let Some(device) = slot.get() {
+        if let Some(device) = Self::if_opened(ordinal)? {
             return Ok(device);
         }
         let context = Context::primary(ordinal)?;
-        let pool = match global::find(context.handle) {
+        let pool = match global::find(context.handle, |_| false) {
             Some(pool) => pool,
             None => global::install(Pool::builder(), Cuda::on(context.clone())?)?.0,
         };
@@ -99,9 +117,16 @@ impl Device {
             _ = pool.allow_peer(other.pool.backend());
             _ = other.pool.allow_peer(pool.backend());
         }
-        let [legacy, per_thread] = [RawStream::LEGACY, RawStream::PER_THREAD]
-            .map(|handle| Arc::new(BareStream { context: context.clone(), handle }));
-        Ok(slot.get_or_init(|| Self { pool, legacy, per_thread, homes: RwLock::default() }))
+        let defaults = [Caller::Program, Caller::Framework].map(|caller| {
+            [RawStream::LEGACY, RawStream::PER_THREAD].map(|handle| bare(&context, handle, caller))
+        });
+        let new = || Self { pool, defaults: defaults.clone(), homes: RwLock::default() };
+        Ok(DEVICES.find_or_add(|device| device.context().is(&context), new))
+    }
+
+    #[inline]
+    pub(super) fn was_reset(&self) -> bool {
+        self.context().was_reset()
     }
 
     /// The device's number.
@@ -110,12 +135,19 @@ impl Device {
     }
 
     fn context(&self) -> &Arc<Context> {
-        &self.legacy.context
+        &self.defaults[0][0].context
     }
 
-    fn default_stream(&self, handle: Handle) -> Option<&Arc<BareStream>> {
-        let stream = if handle == RawStream::PER_THREAD { &self.per_thread } else { &self.legacy };
-        (handle <= RawStream::PER_THREAD).then_some(stream)
+    fn default_stream(&self, handle: Handle, caller: Caller) -> Option<&Arc<BareStream>> {
+        self.defaults[caller as usize].get(handle.saturating_sub(RawStream::LEGACY))
+    }
+
+    /// # Safety
+    ///
+    /// The stream is alive.
+    pub(super) unsafe fn is_capturing(&self, handle: Handle) -> Result<bool> {
+        let stream = RawStream::new(self.context().handle, handle);
+        Ok(handle > RawStream::LEGACY && !self.pool.backend().0.is_running(stream)?)
     }
 
     /// # Safety
@@ -123,7 +155,7 @@ impl Device {
     /// The stream is alive.
     pub(super) unsafe fn state_of(&self, handle: Handle) -> Result<StreamState> {
         let mut state = StreamState { handle, id: None, is_capturing: false };
-        if self.default_stream(handle).is_none() {
+        if handle > RawStream::PER_THREAD {
             match self.pool.backend().0.capture(RawStream::new(self.context().handle, handle))? {
                 // SAFETY: the caller's promise, and the stream is not capturing.
                 Capture::Off => state.id = unsafe { self.context().api.stream_id(handle) }?,
@@ -140,11 +172,15 @@ impl Device {
     /// # Safety
     ///
     /// The stream is alive, and `state` is fresh.
-    pub(super) unsafe fn home(&self, state: StreamState) -> Result<Cow<'_, Arc<BareStream>>> {
-        if let Some(stream) = self.default_stream(state.handle) {
+    pub(super) unsafe fn home(
+        &self,
+        state: StreamState,
+        caller: Caller,
+    ) -> Result<Cow<'_, Arc<BareStream>>> {
+        if let Some(stream) = self.default_stream(state.handle, caller) {
             return Ok(Cow::Borrowed(stream));
         }
-        if let Some((earlier, stream)) = self.homes.read().get(&state.handle)
+        if let Some((earlier, stream)) = self.homes.read().get(&(state.handle, caller))
             && state.continues(*earlier)
         {
             return Ok(Cow::Owned(stream.clone()));
@@ -154,7 +190,8 @@ impl Device {
         if stream.context.ordinal != self.ordinal() {
             return Err(Error::WrongDevice(stream.context.ordinal, self.ordinal()));
         }
-        self.homes.write().insert(state.handle, (state, stream.clone()));
+        let stream = bare(&stream.context, state.handle, caller);
+        self.homes.write().insert((state.handle, caller), (state, stream.clone()));
         Ok(Cow::Owned(stream))
     }
 
@@ -165,7 +202,7 @@ impl Device {
     /// The stream is alive whenever the pool uses it: in a call that is given it, and in the drop of
     /// a block whose home it is.
     pub(super) unsafe fn stream(&self, handle: Handle) -> Result<Arc<BareStream>> {
-        if let Some(stream) = self.default_stream(handle) {
+        if let Some(stream) = self.default_stream(handle, Caller::Program) {
             return Ok(stream.clone());
         }
         let api = self.context().api;
@@ -174,11 +211,11 @@ impl Device {
         let has_it = |device: &&Self| device.context().handle == context;
         let device = match Self::opened().find(has_it) {
             Some(device) => device,
-            None => {
-                Some(Self::get(api.device_of(context)?)?).filter(has_it).ok_or(Error::NotPrimary)?
-            }
+            None => Some(Self::get(api.device_of(context)?, || ())?)
+                .filter(has_it)
+                .ok_or(Error::NotPrimary)?,
         };
-        Ok(Arc::new(BareStream { context: device.context().clone(), handle }))
+        Ok(bare(device.context(), handle, Caller::Program))
     }
 
     /// Returns idle memory, and forgets the streams that the pool then lets go of.
@@ -187,4 +224,9 @@ impl Device {
         self.homes.write().retain(|_, (_, stream)| Arc::strong_count(stream) > 1);
         Ok(released?)
     }
+}
+
+fn bare(context: &Arc<Context>, handle: Handle, caller: Caller) -> Arc<BareStream> {
+    let kind = if caller == Caller::Framework { StreamKind::Framework } else { kind_of(handle) };
+    Arc::new(BareStream { context: context.clone(), handle, kind })
 }

@@ -9,6 +9,7 @@ mod devices;
 mod error;
 pub(crate) mod global;
 
+pub use crate::backend::cuda::announce_capture;
 pub use blocks::Blocks;
-pub use devices::Device;
+pub use devices::{Caller, Device};
 pub use error::Error;

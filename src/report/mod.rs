@@ -127,8 +127,8 @@ impl MemoryReport {
                 if bytes == 0 { SCRATCH } else { allocation.tag.unwrap_or(UNTAGGED) },
                 bytes,
             );
-            if let Some(handle) = *stream {
-                streams.count(handle, bytes);
+            if let Some(stream) = *stream {
+                streams.count(stream.handle, bytes);
             }
             if let Owner::Worker(name) = &allocation.owner {
                 workers.count(name.clone(), bytes);

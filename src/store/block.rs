@@ -7,11 +7,11 @@ use once_cell::race::OnceBox;
 
 use super::observer::{FreedOn, LiveBlock, OwnWork};
 use super::shared::Shared;
-use crate::backend::Fence;
+use crate::backend::{Fence, RawStream};
 use crate::cache::{
     BlockId, BlockInfo, BlockSpec, Cache, CacheState, FreedBlock, KeepAlive, Slot, block_len,
 };
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::order::{CLEAN, GRAPH_ONLY, Intent, Timeline, Use, Uses};
 use crate::range::Placed;
 use crate::residency::Residency;
@@ -108,9 +108,8 @@ impl RawBlock {
         self.timeline.map(|timeline| unsafe { timeline.as_ref() })
     }
 
-    /// The handle of that stream.
-    pub(super) fn stream(&self) -> Option<usize> {
-        self.home().map(|home| home.stream.raw.handle)
+    pub(super) fn stream(&self) -> Option<RawStream> {
+        self.home().map(|home| home.stream.raw)
     }
 
     #[inline]
@@ -151,6 +150,26 @@ impl RawBlock {
         block
     }
 
+    /// The end of the block's padding.
+    pub(crate) fn end(&self) -> usize {
+        let live = self.id.as_ref().and_then(|id| self.cache().lock().live_block(id));
+        live.map_or(self.address, |(extent, _)| extent.end())
+    }
+
+    /// Zeroes a new block at once if it was allocated in a capture. The work that is to fill it may never
+    /// run, and the last owner's bytes would show.
+    #[inline]
+    pub(crate) fn clear_if_captured(&self) -> Result<()> {
+        match self.home().filter(|home| home.graph.is_some() && self.len > 0) {
+            None => Ok(()),
+            Some(home) if !home.wait_for_earlier_work()? => Err(Error::Unsupported(
+                "the only memory left for this capture is still in use, and cannot be zeroed",
+            )),
+            // SAFETY: the block is new, and no work but the graph's can touch it, which cannot run yet.
+            Some(home) => unsafe { home.stream.driver.zero_now(self.address, self.len) },
+        }
+    }
+
     /// Orders work that is about to be queued: see [`Uses::begin`].
     pub(crate) fn begin(&self, next: Use) -> Result<Option<Fence>> {
         let (Some(uses), Some(driver)) = (self.tracked_uses()?, &self.shared().driver) else {
@@ -162,7 +181,7 @@ impl RawBlock {
     /// `None` if work on the block needs no order: it is empty, or pageable, which a copy is done with
     /// when its call returns.
     pub(crate) fn tracked_uses(&self) -> Result<Option<&Uses>> {
-        self.shared().fork_epoch.check()?;
+        self.on_use()?;
         Ok((self.shared().driver.is_some() && self.id.is_some()).then(|| self.uses()))
     }
 
@@ -188,11 +207,20 @@ impl RawBlock {
     /// Blocks until the CPU may use the block with `intent`.
     #[inline]
     pub(crate) fn wait_for_host(&self, intent: Intent) -> Result<()> {
-        self.shared().fork_epoch.check()?;
+        self.on_use()?;
         let Some(uses) = self.uses.get() else { return Ok(()) };
         uses.wait_on_host(intent)?;
         if intent == Intent::Exclusive {
             uses.forget_finished();
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn on_use(&self) -> Result<()> {
+        if self.shared().is_diverted() {
+            self.shared().fork_epoch.check()?;
+            self.shared().observer().inspect(|observer| observer.on_use(self.address as u64));
         }
         Ok(())
     }
@@ -232,13 +260,21 @@ impl RawBlock {
         let uses = std::mem::take(&mut *self.uses);
         let id = self.id.take()?;
         let home = self.home().filter(|_| at_home);
+        let pays_for_events =
+            |home: &Timeline| uses.get().is_some_and(|uses| uses.has_event_on(home.stream.raw));
+        let is_precise = home.is_some_and(pays_for_events);
         let waits = Uses::waits_at_free(uses.get(), home);
-        // Work that the cache's own graph has captured has no slot.
-        let inherited = self.home().map_or(CLEAN, |_| self.inherited.max(GRAPH_ONLY));
-        Some(FreedBlock { id, waits, stamp: home.map_or(inherited, Timeline::stamp_free) })
+        let stamp = match home {
+            // The next owner may start on another stream, and should then wait for no later work.
+            Some(home) if is_precise => home.stamp_fenced(),
+            Some(home) => home.stamp_free(self.len),
+            // Work that the cache's own graph has captured has no slot.
+            None => self.home().map_or(CLEAN, |_| self.inherited.max(GRAPH_ONLY)),
+        };
+        Some(FreedBlock { id, waits, stamp })
     }
 
-    /// The drop of a block that streams have used, or whose own stream cannot be fenced later.
+    /// The drop of a block that streams have used, or whose free is fenced.
     #[inline(never)]
     fn drop_fenced(&mut self) -> Option<KeepAlive> {
         let (freed, mut unwanted) = (self.surrender(), None);
@@ -282,7 +318,7 @@ impl Drop for RawBlock {
             self.drop_diverted()
         // An arena's chunk has a range but no length.
         } else if self.uses.get().is_some()
-            || self.home().is_some_and(|home| home.eager)
+            || self.home().is_some_and(|home| home.fences_free_of(self.len))
             || self.len == 0
         {
             self.drop_fenced()

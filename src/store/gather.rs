@@ -137,16 +137,25 @@ impl<'a> Gather<'a> {
 
     /// Takes off a cache the ranges that are within reach and could be of use.
     fn borrow(&self, cache: &'a Cache, home: Option<&Timeline>) -> Loan<'a> {
+        let (timeline, is_asking) = (cache.timeline(), cache.is(self.asking));
+        let is_in_order = is_asking || in_stream_order(timeline.as_deref(), home);
+        // Another thread's stream gets no new fence here.
+        let elsewhere =
+            timeline.as_ref().filter(|it| !is_in_order && it.stream.is_used_elsewhere());
+        let fenced = elsewhere.map_or(u64::MAX, |timeline| timeline.fenced());
         let mut state = cache.lock();
-        let (timeline, is_asking) = (state.timeline().cloned(), cache.is(self.asking));
+        // A vacant cache can be bound at any time, but it gets memory only from the free list.
+        if state.timeline().map(Arc::as_ptr) != timeline.as_ref().map(Arc::as_ptr) {
+            return Loan { cache, timeline, ranges: Vec::new() };
+        }
         let passed = match &timeline {
             Some(timeline) if !timeline.is_held_by_graph() => timeline.passed(),
             _ => CLEAN,
         };
         // A capture can wait for nothing outside it.
-        let can_wait = !is_capture(home) || in_stream_order(timeline.as_deref(), home);
+        let can_wait = !is_capture(home) || is_in_order;
         let takes_all = is_asking || self.reach == Reach::Everyone && can_wait;
-        let up_to = if takes_all { u64::MAX } else { passed };
+        let up_to = if takes_all { fenced } else { passed };
         let mut ranges = Vec::new();
         if self.reach == Reach::Edges {
             ranges = state.drain_edges(self.wanted.zone, up_to);
@@ -203,6 +212,10 @@ impl<'a> Draft<'a> {
                 stamp = newest;
             }
             has_borrowed |= !is_home;
+            if !is_home && home.graph.is_some() {
+                let work = lender.cover(newest, Need::Order);
+                home.on_took_busy_memory(work.unwrap_or(Cover::Unreachable));
+            }
             if is_ordered && (self.plan.donors.is_empty() || home.graph.is_some()) {
                 continue;
             }
@@ -217,7 +230,10 @@ impl<'a> Draft<'a> {
         }
         foreign.iter().try_for_each(|fence| fence.hold_back(home.stream.raw))?;
         // Stamped as a free is, since this may be the last chance to fence a borrowed stream.
-        Ok(Ordered::Yes { stamp: if has_borrowed { home.stamp_free() } else { stamp }, fences })
+        Ok(Ordered::Yes {
+            stamp: if has_borrowed { home.stamp_free(self.plan.block.len) } else { stamp },
+            fences,
+        })
     }
 }
 
@@ -228,5 +244,5 @@ fn is_capture(timeline: Option<&Timeline>) -> bool {
 /// Whether work queued on `home` from now on runs after that of `other` anyway.
 fn in_stream_order(other: Option<&Timeline>, home: Option<&Timeline>) -> bool {
     let Some((other, home)) = other.zip(home) else { return false };
-    other.stream.raw == home.stream.raw && !other.eager && !home.eager
+    (other.stream.raw, other.stream.kind) == (home.stream.raw, home.stream.kind) && !home.eager
 }

@@ -1,7 +1,7 @@
 //! What a request does when its cache has nothing that fits.
 #![forbid(unsafe_code)]
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::gather::{Gather, Gathered, Reach};
 use super::tiers::Tiers;
@@ -11,7 +11,7 @@ use crate::cache::{BlockSpec, Cache};
 use crate::error::{Error, Result};
 use crate::heap::{Backing, Wanted};
 use crate::order::{CLEAN, Need};
-use crate::policy::{self, SEGMENT_GRACE};
+use crate::policy::{self, SEGMENT_GRACE, TRIM_GRACE};
 use crate::range::{GRAIN, Placed};
 use crate::residency::Residency;
 use crate::sync::Backoff;
@@ -52,6 +52,9 @@ impl<'a> Miss<'a> {
         loop {
             let _polling = self.has_waited.then(about_to_poll);
             self.cache.poll_pending(Need::AvoidGrowth);
+            if let Some(home) = self.cache.timeline().filter(|home| home.is_wanted()) {
+                home.stamp_fenced();
+            }
             if let Some(placed) = self.reuse() {
                 return Ok(placed);
             }
@@ -185,16 +188,21 @@ impl<'a> Miss<'a> {
     fn wait(&mut self, backing: Backing) -> Result<()> {
         let (waiting, len) = (self.tiers.waiting, self.spec.len);
         let (at_limit, ceiling) = (backing.is_at_limit(), backing.ceiling());
-        let grace =
-            if backing.has_segments() { waiting.grace.max(SEGMENT_GRACE) } else { waiting.grace };
+        let has_segments = backing.has_segments();
         drop(backing);
         let obstacles = self.tiers.obstacles(self.cache);
+        let grace = waiting.grace.max(match (has_segments, obstacles.awaits_a_thread) {
+            (true, _) => SEGMENT_GRACE,
+            (false, true) => TRIM_GRACE,
+            (false, false) => Duration::ZERO,
+        });
         let deadlines = [
             obstacles
                 .could_yield_to_frees(len, ceiling)
                 .then_some(self.timeout.get_or_insert_with(|| Backoff::new(waiting.timeout))),
-            (self.is_work_queued && obstacles.will_yield_to_work(len, ceiling))
-                .then_some(self.grace.get_or_insert_with(|| Backoff::new(grace))),
+            (self.is_work_queued && obstacles.will_yield_to_work(len, ceiling)).then_some(
+                self.grace.get_or_insert_with(|| Backoff::new(grace)).extended_to(grace),
+            ),
         ];
         let paused = Instant::now();
         if !deadlines.into_iter().flatten().any(Backoff::pause) {

@@ -29,12 +29,12 @@ use crate::cache::{BlockId, BlockSpec, Cache, FreedBlock, Key};
 use crate::error::{Error, Result};
 use crate::heap::{Heap, Zone};
 use crate::order::{Need, Stream, Timeline};
-use crate::policy::{SMALL, THREAD_CACHES};
-use crate::process::thread_id;
+use crate::policy::SMALL;
 use crate::range::{Extent, GRAIN, Placed};
 use crate::request::Request;
 use crate::stats::{Allocation, Usage};
-use crate::sync::{prepare_bias, take_bias_slot};
+use crate::sync::{Ordering, prepare_bias, take_bias_slot};
+use crate::thread::ThreadId;
 use miss::Miss;
 use tiers::Tiers;
 
@@ -167,8 +167,13 @@ impl Store {
     /// returns nothing to the driver.
     pub(crate) fn allocate_to_spare(&self, request: &Request) -> Option<RawBlock> {
         let spec = BlockSpec::of(request, Zone::Main).ok().filter(|_| !self.passes_through())?;
-        let mut block = self.join_cache(None, spec.align).ok()?;
-        block.fill(Miss::new(self.tiers(), block.cache(), spec).serve_without_pressure()?, &spec);
+        self.shared().fork_epoch.check().ok()?;
+        let mut block = self.allocate_warm(thread_key(), &spec).or_else(|| {
+            let mut block = self.join_cache(None, spec.align).ok()?;
+            let placed = Miss::new(self.tiers(), block.cache(), spec).serve_without_pressure()?;
+            block.fill(placed, &spec);
+            Some(block)
+        })?;
         block.note_transfer();
         block.announce(0);
         Some(block)
@@ -199,8 +204,14 @@ impl Store {
             reclaim::abandoned(tiers, &backing);
         }
         let key = Key::new(stream.key(), graph.as_ref().map(|graph| graph.id));
-        let timeline = || Ok(Some(Arc::new(Timeline::new(Stream::hold(driver, stream)?, graph))));
-        caches.join(key, timeline, empty)
+        let timeline = || {
+            let new = Timeline::new(Stream::hold(driver, stream)?, graph);
+            let is_shared = tiers.is_shared.load(Ordering::Relaxed);
+            Ok(Some(Arc::new(if is_shared { new.shared_from_the_start() } else { new })))
+        };
+        let block = caches.join(key, timeline, empty)?;
+        block.home().inspect(|home| home.stream.on_named());
+        Ok(block)
     }
 
     /// Makes sure that the request's bytes are mapped and idle in one piece, where any cache can take
@@ -311,5 +322,5 @@ fn whole_zone(request: &Request) -> Zone {
 
 #[inline]
 fn thread_key() -> Key {
-    Key::new([thread_id() % THREAD_CACHES, 0], None)
+    Key::new([ThreadId::current().index() as u64, 0], None)
 }

@@ -4,6 +4,7 @@
 use std::any::Any;
 use std::ops::Range;
 
+use crate::backend::RawStream;
 use crate::cache::{Cache, FreedBlock};
 use crate::order::Need;
 use crate::stats::{Allocation, Share};
@@ -12,8 +13,8 @@ use crate::stats::{Allocation, Share};
 #[derive(Clone)]
 pub(crate) struct LiveBlock {
     pub allocation: Allocation,
-    /// The handle of its home stream.
-    pub stream: Option<usize>,
+    /// Its home.
+    pub stream: Option<RawStream>,
     /// Whether it is pinned, and a stream has used it.
     pub transferred: bool,
 }
@@ -56,6 +57,8 @@ pub(crate) trait Observer: Any + Send + Sync {
     /// The block has `front` bytes of guard before it.
     fn on_allocate(&self, cache: &Cache, block: LiveBlock, front: usize) -> OwnWork;
     fn on_out_of_memory(&self, wanted: &LiveBlock);
+    /// A stream or the CPU is about to use the block at `address`.
+    fn on_use(&self, address: u64);
     /// The observer gives the block to its cache, now or later.
     fn on_free(&self, cache: &Cache, address: u64, block: FreedBlock, on: FreedOn);
     /// The memory that the observer withholds is wanted. The heap's backing is held.

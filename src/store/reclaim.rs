@@ -11,10 +11,10 @@ use crate::backend::{about_to_poll, is_polling};
 use crate::cache::{Cache, Spare};
 use crate::error::Result;
 use crate::heap::Backing;
-use crate::order::{CLEAN, Cover, Need};
-use crate::policy::{AT_WORK_WITHIN, TRIM_GRACE, WORTH_RECLAIMING};
-use crate::process::thread_id;
-use crate::sync::{Backoff, linger};
+use crate::order::{CLEAN, Cover, Need, Timeline};
+use crate::policy::{AT_WORK_WITHIN, TRIM_GRACE, Unfenced, WORTH_RECLAIMING};
+use crate::sync::{Backoff, Ordering, spin_until};
+use crate::thread::ThreadId;
 
 /// Before the heap grows: takes the memory of streams and threads whose turn is over, until `serve`
 /// succeeds.
@@ -28,8 +28,8 @@ pub(super) fn spare<R>(
         if offers.iter().map(|(_, spare)| spare.bytes).sum::<usize>() <= WORTH_RECLAIMING {
             return None;
         }
-        if offers.iter().any(|(_, spare)| spare.user != thread_id()) {
-            linger(AT_WORK_WITHIN);
+        if offers.iter().any(|(_, spare)| spare.user != Some(ThreadId::current())) {
+            spin_until(AT_WORK_WITHIN, || false);
             offers.retain(|(cache, spare)| cache.lock().total_requested() == spare.total_requested);
         }
         offers.sort_by_key(|(_, spare)| Reverse(spare.bytes));
@@ -72,12 +72,12 @@ pub(super) fn all(tiers: &Tiers, backing: &Backing) -> Result<bool> {
 /// Moves a cache's clean ranges of about `min_len` or more to the free list.
 pub(super) fn from(
     tiers: &Tiers,
-    _: &Backing,
+    backing: &Backing,
     cache: &Cache,
     min_len: usize,
     need: Need,
 ) -> Result<bool> {
-    let Progress { clean, is_waiting } = catch_up(tiers, cache, min_len, need)?;
+    let Progress { clean, is_waiting } = catch_up(tiers, backing, cache, min_len, need)?;
     if let Some(clean) = clean {
         // Under the free list's lock, so that the memory is never out of sight of a request.
         let mut free_list = tiers.heap.free_list();
@@ -89,11 +89,11 @@ pub(super) fn from(
 
 /// Only learns what has finished. A cache whose fences fail keeps its memory, and the others may still
 /// have enough.
-pub(super) fn catch_up_all(tiers: &Tiers, _: &Backing, asking: &Cache) -> bool {
+pub(super) fn catch_up_all(tiers: &Tiers, backing: &Backing, asking: &Cache) -> bool {
     tiers.caches.iter().fold(false, |so_far, cache| {
         // The asking cache can use its own free ranges as they are.
         let min_len = if cache.is(asking) { usize::MAX } else { 0 };
-        let progress = catch_up(tiers, cache, min_len, Need::Pressure);
+        let progress = catch_up(tiers, backing, cache, min_len, Need::Pressure);
         so_far | progress.is_ok_and(|progress| progress.is_waiting)
     })
 }
@@ -106,7 +106,13 @@ struct Progress {
 
 /// Frees a cache's pending blocks where it can, and fences its free ranges of about `min_len` or more
 /// so that they become clean.
-fn catch_up(tiers: &Tiers, cache: &Cache, min_len: usize, need: Need) -> Result<Progress> {
+fn catch_up(
+    tiers: &Tiers,
+    backing: &Backing,
+    cache: &Cache,
+    min_len: usize,
+    need: Need,
+) -> Result<Progress> {
     if let Some(observer) = tiers.shared.observer()
         && (need == Need::Pressure || is_polling())
     {
@@ -125,9 +131,30 @@ fn catch_up(tiers: &Tiers, cache: &Cache, min_len: usize, need: Need) -> Result<
         return Ok(Progress { clean: Some(CLEAN), is_waiting });
     };
     drop(state);
-    let is_hopeless = matches!(timeline.cover(newest, need)?, Cover::Unreachable) && timeline.eager;
+    let mut is_hopeless = false;
+    if may_fence(tiers, backing, cache, &timeline, min_len) {
+        is_hopeless = matches!(timeline.cover(newest, need)?, Cover::Unreachable) && timeline.eager;
+    }
     let clean = timeline.poll()?;
     Ok(Progress { clean: Some(clean), is_waiting: is_waiting || clean < newest && !is_hopeless })
+}
+
+/// Whether this thread should fence a cache's free ranges of about `min_len` or more, or else leave that
+/// to the thread that uses its stream.
+fn may_fence(
+    tiers: &Tiers,
+    backing: &Backing,
+    cache: &Cache,
+    timeline: &Timeline,
+    min_len: usize,
+) -> bool {
+    if !timeline.stream.is_used_elsewhere() {
+        return true;
+    }
+    tiers.is_shared.store(true, Ordering::Relaxed);
+    let fenced = timeline.fenced();
+    let unfenced = cache.lock().unfenced(min_len, fenced);
+    unfenced != Unfenced::default() && (timeline.on_wanted(unfenced) || backing.is_closing())
 }
 
 /// Returns idle memory to the driver, and says how much. Queued work gets a moment to finish.

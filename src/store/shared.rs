@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::observer::{LiveBlock, Observer};
 use super::worker_names::WorkerNames;
-use crate::backend::Driver;
+use crate::backend::{Driver, RawStream};
 use crate::cache::{BlockInfo, PeakTotals};
 use crate::process::ForkEpoch;
 use crate::residency::Residency;
@@ -74,7 +74,7 @@ impl Shared {
         start: usize,
         len: usize,
         info: BlockInfo,
-        stream: Option<usize>,
+        stream: Option<RawStream>,
     ) -> LiveBlock {
         let worker = self.worker_names.get(info.worker).map(Owner::Worker);
         let guarded =
@@ -85,7 +85,7 @@ impl Shared {
             reserved_bytes: len,
             residency: self.residency,
             owner: worker
-                .or(stream.map(|handle| Owner::Stream(handle as u64)))
+                .or(stream.map(|stream| Owner::Stream(stream.handle as u64)))
                 .unwrap_or(Owner::Host),
             tag: info.tag,
         };

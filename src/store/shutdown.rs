@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::tiers::Tiers;
 use super::{reclaim, snapshot};
+use crate::cache::Cache;
 use crate::process::before_exit;
 use crate::stats::Share;
 use crate::sync::Backoff;
@@ -46,6 +47,9 @@ pub(super) fn close(tiers: Arc<Tiers>) {
 }
 
 fn wind_down_elsewhere(tiers: Tiers) {
+    // The other thread could fence this one's streams only from outside.
+    let timelines = tiers.caches.iter().filter_map(Cache::timeline);
+    timelines.filter(|timeline| !timeline.eager).for_each(|timeline| _ = timeline.stamp_fenced());
     // Pageable memory needs no driver, and loom knows no threads but its own.
     let here = tiers.shared.driver.is_none() || cfg!(loom);
     // If the thread cannot start, or the process exits first, the memory leaks. That is safe.

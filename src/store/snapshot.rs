@@ -32,7 +32,7 @@ pub(super) fn blocks<I: IntoIterator<Item = (Extent, BlockInfo)>>(
 ) -> impl Iterator<Item = LiveBlock> {
     caches(tiers).flat_map(move |cache| {
         let mut state = cache.lock();
-        let stream = state.timeline().map(|timeline| timeline.stream.raw.handle);
+        let stream = state.timeline().map(|timeline| timeline.stream.raw);
         let picked = pick(&mut state).into_iter();
         picked.map(move |(extent, info)| {
             tiers.shared.describe(extent.start, extent.len, info, stream)

@@ -9,6 +9,7 @@ use crate::cache::{Cache, Key, Table};
 use crate::heap::Heap;
 use crate::policy::Obstacles;
 use crate::sync::Mutex;
+use crate::sync::unmodelled::AtomicBool;
 
 /// How long a request that does not fit may wait.
 #[derive(Clone, Copy, Default)]
@@ -25,6 +26,8 @@ pub(super) struct Tiers {
     pub caches: Table<Shared>,
     pub heap: Heap,
     pub waiting: Waiting,
+    /// Whether a thread has wanted memory that another's stream had freed.
+    pub is_shared: AtomicBool,
     last_taker: Mutex<Key>,
 }
 
@@ -32,7 +35,14 @@ impl Tiers {
     pub(super) fn new(shared: Shared, heap: Heap, waiting: Waiting) -> Self {
         let shared = Arc::new(shared);
         let caches = Table::new(shared.clone(), shared.totals.clone());
-        Self { shared, caches, heap, waiting, last_taker: Mutex::new(Key::VACANT) }
+        Self {
+            shared,
+            caches,
+            heap,
+            waiting,
+            is_shared: false.into(),
+            last_taker: Mutex::new(Key::VACANT),
+        }
     }
 
     /// Notes that a cache needs more than the free list has, and returns the last one that did. If
@@ -46,7 +56,7 @@ impl Tiers {
     /// What keeps out a request that the cache `asking` makes on this thread.
     pub(super) fn obstacles(&self, asking: &Cache) -> Obstacles {
         let (asking, stuck) = (asking.lock().key(), self.heap.stuck());
-        let mut obstacles = Obstacles { own: stuck, lasting: stuck, pending: 0 };
+        let mut obstacles = Obstacles { own: stuck, lasting: stuck, ..Obstacles::default() };
         self.caches.iter().for_each(|cache| cache.lock().add_obstacles(asking, &mut obstacles));
         obstacles
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::linger;
+use super::spin_until;
 
 /// How often a waiter tries after each pause.
 const TRIES: usize = 4;
@@ -13,10 +13,10 @@ pub(super) fn wait_until(mut is_over: impl FnMut() -> bool) {
         match round {
             // Long pauses let the holder run many operations while it has the value in its cache.
             // Each change of hands costs as much as twenty of them. Longer ones would starve a waiter.
-            0..8 => linger(Duration::from_micros(2 << round.min(2))),
+            0..8 => _ = spin_until(Duration::from_micros(2 << round.min(2)), || false),
             8..128 => {
                 std::thread::yield_now();
-                linger(Duration::from_micros(8));
+                spin_until(Duration::from_micros(8), || false);
             }
             // Yielding alone would never let a holder of lower priority run.
             _ => std::thread::sleep(Duration::from_micros(20)),

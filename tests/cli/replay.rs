@@ -218,3 +218,12 @@ fn bad_input_exits_with_2_and_no_result() {
         assert_eq!(run.exits(2).says(cause).stdout, "");
     }
 }
+
+#[test]
+fn a_failure_names_the_traces_own_streams() {
+    let log = "Thread,Time,Action,Pointer,Size,Stream\n\
+        1,00:00:00.000001,allocate,0x1000,3000000,0xabc0\n\
+        1,00:00:00.000002,allocate,0x9000000,3000000,0xabc0\n";
+    let run = replay_bytes(log, &["--limit", "4MiB"]);
+    assert!(format!("{}{}", run.stdout, run.stderr).contains("0xabc0"), "{}", run.stderr);
+}

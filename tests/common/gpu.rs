@@ -97,6 +97,7 @@ impl Rig for Gpu {
     type Backend = Cuda;
     type Hold = Gate;
     type Graph = CudaGraph;
+    const DRIVERS_OWN: usize = 8 << 20;
 
     fn start(mode: HeapMode) -> Self {
         static TURN: Mutex<()> = Mutex::new(());
@@ -180,6 +181,10 @@ impl Rig for Gpu {
 
     fn held(&self, _: Residency) -> Option<usize> {
         None
+    }
+
+    fn free_on_device(&self) -> usize {
+        self.context.mem_get_info().unwrap().0
     }
 
     fn finish(&self) {

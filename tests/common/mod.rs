@@ -25,6 +25,8 @@ pub trait Rig: Sync + Sized + 'static {
     /// Lets its stream go when it drops.
     type Hold: Send;
     type Graph;
+    /// How much device memory the driver may take for its page tables and events.
+    const DRIVERS_OWN: usize;
 
     fn start(mode: HeapMode) -> Self;
     fn backend(&self) -> Self::Backend;
@@ -54,6 +56,7 @@ pub trait Rig: Sync + Sized + 'static {
 
     /// What the backend has given out, where it can tell exactly.
     fn held(&self, residency: Residency) -> Option<usize>;
+    fn free_on_device(&self) -> usize;
     /// Panics if the backend was misused, or has an error waiting.
     fn finish(&self);
 

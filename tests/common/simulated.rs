@@ -16,6 +16,7 @@ impl Rig for Simulated {
     type Backend = Sim;
     type Hold = SimHold;
     type Graph = (SimGraph, Arc<SimStream>);
+    const DRIVERS_OWN: usize = 0;
 
     fn start(mode: HeapMode) -> Self {
         Self { sim: Sim::new(), mode }
@@ -98,6 +99,10 @@ impl Rig for Simulated {
 
     fn held(&self, residency: Residency) -> Option<usize> {
         Some(self.sim.held_bytes(residency))
+    }
+
+    fn free_on_device(&self) -> usize {
+        usize::MAX - self.sim.held_bytes(Residency::Device { ordinal: 0 })
     }
 
     fn finish(&self) {

@@ -265,3 +265,33 @@ fn a_bad_switch_is_refused_by_name_and_the_code_overrides_it() {
     };
     assert_eq!(complaints(child.env("STRATAPOOL_CHECKED", "maybe")).lines().count(), 1);
 }
+
+#[test]
+fn a_write_that_the_pool_cannot_see_is_found_under_a_read_guard() {
+    let rig = Simulated::start(HeapMode::Pages);
+    let (pool, stream) = (checked(&rig), rig.stream());
+    let mut result = pool.pinned().tag("result").zeros::<u32>(4).unwrap();
+    let sevens = pool.device(&stream).copy_of(&[7; 4]).unwrap();
+    rig.begin_capture(&stream);
+    sevens.download(&mut result, &stream).unwrap();
+    let graph = rig.end_capture(&stream);
+    drop(result.read().unwrap());
+    assert_eq!(found(&pool), []);
+
+    let guard = result.read().unwrap();
+    rig.replay(&graph);
+    rig.sync(&stream);
+    drop(guard);
+    assert_eq!(found(&pool), [("result", 0, 4)]);
+}
+
+#[test]
+fn a_drop_waits_for_nothing_however_many_checks_are_queued() {
+    let rig = Simulated::start(HeapMode::Pages);
+    let (pool, stream) = (checked(&rig), rig.stream());
+    let _hold = rig.hold(&stream);
+    for _ in 0..20_000 {
+        drop(pool.allocate(Request::new(100, Access::gpu(&stream))).unwrap());
+    }
+    assert_eq!(rig.sim.calls().count(Call::WaitOnHost), 0);
+}

@@ -216,3 +216,17 @@ fn a_full_disk_stops_the_recording_with_one_warning() {
     assert!(said.lines().count() == 1 && said.contains("has stopped"), "{said}");
     assert!(rows(file.path()).len() > 10);
 }
+
+#[test]
+fn each_per_thread_stream_has_a_name_and_the_legacy_stream_has_one() {
+    let (rig, folder) = (Simulated::start(HeapMode::Pages), tempfile::tempdir().unwrap());
+    let path = folder.path().join("run.csv");
+    let pool = rig.build(rig.builder().trace(&path));
+    let take = |stream: Stream<Simulated>| drop(pool.device(&stream).zeros::<u8>(1));
+    take(rig.default_stream());
+    take(rig.per_thread_stream());
+    std::thread::scope(|scope| _ = scope.spawn(|| take(rig.per_thread_stream())));
+    drop(pool);
+    let streams: Vec<_> = rows(&path).into_iter().step_by(2).map(|row| row[5].clone()).collect();
+    assert!(streams[0] == "0x0" && streams[1] != streams[2], "{streams:?}");
+}

@@ -66,3 +66,32 @@ fn a_missing_device_is_an_error() {
     let _rig = Gpu::new();
     assert!(matches!(Cuda::open(999), Err(Error::NoDevice { ordinal: 999, count: 1.., .. })));
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_copy_into_another_context_outlasts_the_drop_of_its_source() {
+    let (rig, other) = (Gpu::new(), second_context());
+    // The global pool keeps its context for good.
+    let (theirs, ours) = (other.new_stream().unwrap(), rig.stream());
+    theirs.pooled_zeros::<u32>(KIB).unwrap();
+    let source = ours.pooled_htod(&stamped(KIB, 5)).unwrap();
+    let copy = theirs.pooled_dtod(&source).unwrap();
+    drop(source);
+    let _next_owner = ours.pooled_zeros::<u32>(KIB).unwrap();
+    rig.sync(&ours);
+    assert!(copy.to_vec().unwrap() == stamped(KIB, 5));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_clone_stays_in_its_pool_with_its_tag() {
+    let rig = Gpu::new();
+    let (pool, a) = (rig.build(rig.builder().device_limit(6 * MIB)), rig.stream());
+    let first = pool.device(&a).tag("weights").copy_of(&stamped(MIB / 2, 1)).unwrap();
+    let clones = [first.clone(), first.try_clone().unwrap()];
+    for clone in &clones {
+        assert_eq!(pool.locate(clone.address()).unwrap().tag, Some("weights"));
+        assert!(clone.to_vec().unwrap() == stamped(MIB / 2, 1));
+    }
+    assert!(first.try_clone().is_err());
+}

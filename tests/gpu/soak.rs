@@ -1,4 +1,5 @@
 //! Many threads and streams under a tight limit, with every block stamped and verified by kernels.
+//! Beside them one thread captures graphs, one trims, and others start and exit.
 //!
 //! `SOAK_SECONDS` sets how long each soak lasts.
 
@@ -16,6 +17,39 @@ const STREAMS: usize = 32;
 struct Stamped {
     buffer: DeviceBuffer<u32>,
     seed: u32,
+}
+
+/// `None` if the pool is full.
+fn zeros(pool: &Pool, stream: &Stream<Gpu>, words: usize) -> Option<DeviceBuffer<u32>> {
+    match pool.device(stream).zeros(words) {
+        Err(Error::OutOfMemory(_)) => None,
+        outcome => Some(outcome.unwrap()),
+    }
+}
+
+/// Frees an ordinary block, and then captures and runs a graph that has scratch of its own.
+fn capture(rig: &Gpu, pool: &Pool, stream: &Stream<Gpu>, seed: u32) {
+    drop(zeros(pool, stream, 256 << (seed % 12)));
+    let Some(result) = zeros(pool, stream, KIB) else { return };
+    let mode = cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+    stream.begin_capture(mode).unwrap();
+    // SAFETY: it is stamped before it is read.
+    let scratch = unsafe { pool.device(stream).uninit::<u32>(KIB) }.ok();
+    let words = scratch.as_ref().unwrap_or(&result).on(stream).address().unwrap();
+    rig.stamp(stream, words, KIB, seed);
+    rig.blend(stream, result.on(stream).address().unwrap(), words, KIB, 0);
+    drop(scratch);
+    let graph = rig.end_capture(stream);
+    rig.replay(&graph);
+    assert!(result.to_vec().unwrap() == stamped(KIB, seed));
+}
+
+/// The whole life of a thread that uses its per-thread stream.
+fn visit(rig: &Gpu, pool: &Pool, seed: u32) {
+    let (stream, words) = (rig.per_thread_stream(), 16 << (seed % 14));
+    let Some(buffer) = zeros(pool, &stream, words) else { return };
+    rig.stamp(&stream, buffer.on(&stream).address().unwrap(), words, seed);
+    assert!(buffer.to_vec().unwrap() == stamped(words, seed));
 }
 
 fn soak(rig: &Gpu, pool: &Pool, streams: &[Stream<Gpu>]) {
@@ -60,13 +94,26 @@ fn soak(rig: &Gpu, pool: &Pool, streams: &[Stream<Gpu>]) {
             // SAFETY: the arguments are the kernel's.
             unsafe { launch.launch(Gpu::GRID) }.unwrap();
             verified += 1;
-            if random.u32(..5000) == 0 {
-                pool.trim().unwrap();
-            }
         }
         (verified, refused)
     };
     let counts = std::thread::scope(|scope| {
+        let until_the_end = |step: &dyn Fn(u32)| {
+            (0..).take_while(|_| Instant::now() < end).for_each(step);
+        };
+        scope.spawn(move || {
+            let own = rig.stream();
+            until_the_end(&|seed| capture(rig, pool, &own, seed));
+        });
+        scope.spawn(move || {
+            until_the_end(&|_| {
+                pool.trim().unwrap();
+                std::thread::sleep(Duration::from_millis(20));
+            });
+        });
+        scope.spawn(move || {
+            until_the_end(&|seed| scope.spawn(move || visit(rig, pool, seed)).join().unwrap());
+        });
         let threads: Vec<_> = (0..THREADS).map(|seed| scope.spawn(move || work(seed))).collect();
         threads
             .into_iter()
@@ -99,8 +146,7 @@ fn a_tight_limit_corrupts_nothing_and_trim_gives_everything_back() {
     let builder = Pool::builder().device_limit(256 * MIB).pinned_limit(16 * MIB);
     let pool = rig.build(builder.wait_at_limit(Duration::from_millis(5)));
     soak(&rig, &pool, &streams);
-    pool.trim().unwrap();
-    assert_eq!(pool.stats().device.reserved_bytes, 0);
+    eventually("all goes back", || pool.trim().is_ok() && pool.stats().device.reserved_bytes == 0);
     println!("the driver had {before} B free, and has {}", free());
     assert!(free() + 4 * MIB >= before, "the driver keeps a page or two for tables and events");
 }

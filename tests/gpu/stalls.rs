@@ -64,3 +64,30 @@ fn the_usual_calls_do_delay_launches() {
     });
     assert!(worst > 10 * BOUND, "{worst:?}");
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_long_wait_sleeps() {
+    let rig = Gpu::new();
+    let (pool, a) = (rig.pool(), rig.stream());
+    let (buffer, mut result) =
+        (pool.device(&a).zeros::<u8>(1).unwrap(), pool.pinned().zeros(1).unwrap());
+    rig.spin(&a, Duration::from_millis(400));
+    buffer.download(&mut result, &a).unwrap();
+    let busy = || {
+        let figures = std::fs::read_to_string("/proc/thread-self/stat").unwrap();
+        // User and system time, in hundredths of a second.
+        figures
+            .rsplit(") ")
+            .next()
+            .unwrap()
+            .split(' ')
+            .skip(11)
+            .take(2)
+            .map(|ticks| ticks.parse::<u64>().unwrap())
+            .sum::<u64>()
+    };
+    let before = busy();
+    result.read().unwrap();
+    assert!(busy() - before < 20);
+}

@@ -67,9 +67,18 @@ fn run(workload: Workload, mode: HeapMode, fault: SimFault, failing: std::ops::R
     let rig = Simulated::start(mode);
     let pool = rig.build(rig.builder().device_limit(8 * MIB).pinned_limit(8 * MIB));
     let calls = Arc::new(AtomicU64::new(0));
-    let (counter, is_faultless) = (calls.clone(), failing.is_empty());
-    rig.sim.intercept(move |_| {
-        if failing.contains(&counter.fetch_add(1, Ordering::Relaxed)) { Err(fault) } else { Ok(()) }
+    let losses = Arc::new(AtomicU64::new(0));
+    let (counter, lost, is_faultless) = (calls.clone(), losses.clone(), failing.is_empty());
+    rig.sim.intercept(move |call| {
+        use Call::*;
+        if !failing.contains(&counter.fetch_add(1, Ordering::Relaxed)) {
+            return Ok(());
+        }
+        // Without one of these, some block cannot be shown idle, or some page given back.
+        if matches!(call, CreateEvent | RecordEvent | QueryEvent | WaitOnStream | ReleasePage) {
+            lost.fetch_add(1, Ordering::Relaxed);
+        }
+        Err(fault)
     });
     let outcome = workload(&rig, &pool);
     assert!(outcome.is_ok() || !is_faultless, "{outcome:?}");
@@ -91,11 +100,12 @@ fn run(workload: Workload, mode: HeapMode, fault: SimFault, failing: std::ops::R
     pool.trim().unwrap();
     rig.audit(&pool);
     for usage in [pool.stats().device, pool.stats().pinned] {
-        assert!(
-            usage.live_bytes == 0 && (usage.reserved_bytes == 0 || usage.pending_bytes > 0),
-            "{usage:?}"
-        );
+        // One failure costs at most the two blocks of a copy, and the pages that they touch.
+        let most = losses.load(Ordering::Relaxed) as usize * 4 * MIB;
+        assert!(usage.live_bytes == 0 && usage.reserved_bytes <= most, "{usage:?}");
+        assert!(usage.cached_bytes == 0 || usage.pending_bytes > 0, "{usage:?}");
     }
+    stratapool::__validate(&pool);
     rig.finish();
     calls.load(Ordering::Relaxed)
 }

@@ -214,7 +214,7 @@ fn work_on_a_stream_that_a_capture_blocks_is_still_waited_for() {
 fn a_fence_that_a_capture_overtakes_is_never_queried() {
     let rig = Simulated::start(HeapMode::Pages);
     let (pool, a) = (rig.pool(), rig.stream());
-    drop(pool.device(&a).zeros::<u8>(8 * MIB).unwrap());
+    drop(pool.allocate(Request::new(8 * MIB, Access::gpu(&a))).unwrap());
     let overtaker = a.clone();
     rig.sim.intercept(move |call| {
         if call == stratapool::Call::RecordEvent {

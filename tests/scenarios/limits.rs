@@ -21,6 +21,7 @@ fn sixteen_threads_never_exceed_the_limit<R: Rig>(rig: &R) {
     let pool = rig.build(limited(rig, 100 * MIB));
     let (served, refused) = (AtomicUsize::new(0), AtomicUsize::new(0));
     let streams: Vec<_> = (0..16).map(|_| rig.stream()).collect();
+    let free_before = rig.free_on_device();
     std::thread::scope(|scope| {
         for (seed, stream) in (0..).zip(&streams) {
             let (pool, served, refused) = (&pool, &served, &refused);
@@ -37,9 +38,9 @@ fn sixteen_threads_never_exceed_the_limit<R: Rig>(rig: &R) {
                     if held.len() > 12 {
                         held.swap_remove(random.usize(..held.len()));
                     }
-                    for residency in [Residency::Pinned, Residency::Device { ordinal: 0 }] {
-                        assert!(rig.held(residency).unwrap_or(0) <= 100 * MIB);
-                    }
+                    assert!(rig.held(Residency::Pinned).is_none_or(|held| held <= 100 * MIB));
+                    let taken = free_before.saturating_sub(rig.free_on_device());
+                    assert!(taken <= 100 * MIB + R::DRIVERS_OWN, "{taken} B are gone");
                 }
             });
         }

@@ -4,58 +4,24 @@
 //! It only checks arguments, catches panics and names errors. The work is that of `stratapool`'s raw
 //! layer.
 
+mod arguments;
 mod figures;
+/// cbindgen:ignore
+mod frameworks;
 mod status;
 
 use std::ffi::{c_char, c_int, c_void};
-use std::ptr::{NonNull, null_mut, with_exposed_provenance_mut};
+use std::ptr::NonNull;
 
+pub use arguments::Stream;
+use arguments::{allocate, ordinal, ordinal_to_open, output};
 pub use figures::{Allocation, Residency, Stats, Usage};
 pub use status::Status;
 use status::{Failure, Result, boundary};
-use stratapool::__raw::{Blocks, Device};
-
-/// A `cudaStream_t` or a `CUstream`.
-pub type Stream = *mut c_void;
+use stratapool::__raw::{Blocks, Caller, Device};
 
 /// For `stratapool_stats`: the sum over all devices.
 pub const ALL_DEVICES: c_int = -1;
-
-fn output<T>(pointer: *mut T, name: &str) -> Result<NonNull<T>> {
-    NonNull::new(pointer).ok_or_else(|| Failure::invalid(format!("the argument `{name}` is null")))
-}
-
-fn ordinal(device: c_int) -> Result<usize> {
-    usize::try_from(device)
-        .map_err(|_| Failure::invalid(format!("bad device {device}: it is negative")))
-}
-
-/// The same for a call that needs the driver, whose absence is the first thing to report.
-fn ordinal_to_open(device: c_int) -> Result<usize> {
-    ordinal(device).or_else(|negative| Device::count().map_err(Failure::from).and(Err(negative)))
-}
-
-/// # Safety
-///
-/// `pointer` is null or can be written.
-#[inline]
-unsafe fn allocate(
-    pointer: *mut *mut c_void,
-    size: usize,
-    from: impl FnOnce(&Blocks) -> Result<usize>,
-) -> Status {
-    boundary(|| {
-        let pointer = output(pointer, "pointer")?;
-        // SAFETY: the caller's promise.
-        unsafe { pointer.write(null_mut()) };
-        if size > 0 {
-            let address = from(Blocks::get()?)?;
-            // SAFETY: the caller's promise.
-            unsafe { pointer.write(with_exposed_provenance_mut(address)) };
-        }
-        Ok(())
-    })
-}
 
 /// # Safety
 ///
@@ -110,7 +76,7 @@ pub unsafe extern "C" fn stratapool_alloc_device(
     // SAFETY: the caller's promises.
     unsafe {
         allocate(pointer, size, |all| {
-            Ok(all.device(size, ordinal_to_open(device)?, stream.addr())?)
+            Ok(all.device(size, ordinal_to_open(device)?, stream.addr(), Caller::Program)?)
         })
     }
 }
@@ -287,8 +253,7 @@ pub unsafe extern "C" fn stratapool_report(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn stratapool_trim(released_bytes: *mut usize) -> Status {
     boundary(|| {
-        let mut outcomes = vec![Blocks::get()?.pageable.trim().map_err(Into::into)];
-        outcomes.extend(Device::opened().map(Device::trim));
+        let outcomes = Blocks::get()?.trim();
         if let Some(released) = NonNull::new(released_bytes) {
             // SAFETY: the caller's promise.
             unsafe { released.write(outcomes.iter().flatten().sum()) };

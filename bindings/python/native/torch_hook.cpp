@@ -14,6 +14,8 @@
 
 #include "stratapool.h"
 
+extern "C" decltype(stratapool_alloc_device) stratapool_framework_alloc;
+
 namespace {
 
 // c10::SourceLocation.
@@ -73,7 +75,7 @@ void stratapool_torch_set_error_type(ErrorConstructor constructor, std::type_inf
 
 void *stratapool_torch_alloc(size_t size, int device, stratapool_stream stream) {
     void *pointer = nullptr;
-    check(stratapool_alloc_device(&pointer, size, device, stream));
+    check(stratapool_framework_alloc(&pointer, size, device, stream));
     return pointer;
 }
 

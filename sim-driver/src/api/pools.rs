@@ -47,7 +47,7 @@ entry_points! {
         }
         let freed = match driver.submit(stream, None)? {
             Mark::At(end) => Freed::After(end),
-            Mark::Captured(capture) => {
+            Mark::Captured(capture, _) => {
                 let graph = driver.captures[&capture].graph;
                 Freed::InGraph(Arc::downgrade(driver.graphs.get(graph)?))
             }

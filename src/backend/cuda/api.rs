@@ -116,6 +116,8 @@ entry_points! {
     cuDeviceGetMemPool(pool: &mut Handle, device: c_int);
     cuMemPoolSetAttribute(pool: Handle, attribute: c_uint, value: &mut u64);
     cuCtxGetCurrent(context: &mut Handle);
+    cuCtxGetId(context: Handle, id: &mut u64);
+    cuCtxRecordEvent(context: Handle, event: Handle);
     cuCtxGetDevice(device: &mut c_int);
     cuCtxPushCurrent_v2(context: Handle);
     cuCtxPopCurrent_v2(context: &mut Handle);
@@ -142,10 +144,12 @@ entry_points! {
 
     cuEventRecord(event: Handle, stream: Handle);
     cuEventQuery(event: Handle);
-    cuEventSynchronize(event: Handle);
     cuStreamWaitEvent(stream: Handle, event: Handle, flags: c_uint);
     cuMemsetD8Async(address: Handle, value: u8, len: usize, stream: Handle);
     cuMemcpyAsync(to: Handle, from: Handle, len: usize, stream: Handle);
+    cuMemcpyPeerAsync(
+        to: Handle, to_context: Handle, from: Handle, from_context: Handle, len: usize, stream: Handle
+    );
     cuMemsetD2D8Async(
         address: Handle, pitch: usize, value: u8, width: usize, height: usize, stream: Handle
     );
@@ -168,6 +172,8 @@ entry_points! {
     );
 
     cuStreamGetCtx(stream: Handle, context: &mut Handle);
+    cuStreamGetCtx_v2(stream: Handle, context: &mut Handle, green_context: &mut Handle);
+    cuStreamQuery(stream: Handle);
     cuStreamGetId(stream: Handle, id: &mut u64);
     cuStreamIsCapturing(stream: Handle, status: &mut c_uint);
     cuStreamGetCaptureInfo_v2(
@@ -258,13 +264,29 @@ impl Api {
         self.cuStreamGetId.map(ask).transpose()
     }
 
+    /// For a stream of a green context, this is the primary one, whose memory and events it shares.
+    ///
     /// # Safety
     ///
     /// The stream is alive, and is not a default one.
     pub(crate) unsafe fn stream_context(&self, stream: Handle) -> Result<Handle> {
         let mut context = 0;
         // SAFETY: the caller's promise.
-        unsafe { self.cuStreamGetCtx(stream, &mut context) }.map(|()| context)
+        let asked = unsafe {
+            match self.cuStreamGetCtx_v2 {
+                Some(_) => self.cuStreamGetCtx_v2(stream, &mut context, &mut 0),
+                None => self.cuStreamGetCtx(stream, &mut context),
+            }
+        };
+        asked.map(|()| context)
+    }
+
+    /// A number that changes when the context is reset. Drivers before CUDA 12.0 have none.
+    #[inline]
+    pub(crate) fn context_id(&self, context: Handle) -> Option<u64> {
+        let mut id = 0;
+        // SAFETY: it only writes the id. A context that was reset keeps its handle.
+        unsafe { self.cuCtxGetId(context, &mut id) }.ok().map(|()| id)
     }
 
     /// The ordinal of a live context's device.

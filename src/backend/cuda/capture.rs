@@ -7,10 +7,42 @@ use std::sync::Arc;
 use super::api::{Api, Handle};
 use crate::backend::{Call, CallLog, Capture, Graph, RawStream};
 use crate::error::{Error, Result, code};
-use crate::sync::unmodelled::Mutex;
+use crate::sync::unmodelled::{Mutex, RwLock};
 
 const NOT_CAPTURING: u32 = 0;
 const ACTIVE: u32 = 1;
+
+/// How many captures PyTorch and CuPy have said are under way.
+static ANNOUNCED: RwLock<usize> = RwLock::new(0);
+
+/// A framework is about to begin a capture, or has ended one.
+pub fn announce_capture(begins: bool) {
+    let mut count = ANNOUNCED.write();
+    *count = if begins { *count + 1 } else { count.saturating_sub(1) };
+}
+
+/// Runs `step` unless an announced capture is under way. None begins meanwhile.
+pub(crate) fn unless_capturing<R>(step: impl FnOnce() -> R) -> Option<R> {
+    let count = ANNOUNCED.read();
+    (*count == 0).then(step)
+}
+
+/// The stream's `CUstreamCaptureStatus`, or `None` if another stream's capture blocks it.
+fn status(api: &'static Api, stream: RawStream) -> Result<Option<u32>> {
+    api.check_usable()?;
+    // A default stream is that of the current context.
+    let is_default = stream.handle <= RawStream::PER_THREAD;
+    let (_entered, mut status) = (is_default.then(|| api.enter(stream.context)).transpose()?, 0);
+    // SAFETY: the stream is alive.
+    match unsafe { api.cuStreamIsCapturing(stream.handle, &mut status) } {
+        Err(Error::Driver { code: code::CAPTURE_IMPLICIT, .. }) => Ok(None),
+        outcome => outcome.map(|()| Some(status)),
+    }
+}
+
+pub(super) fn is_running(api: &'static Api, stream: RawStream) -> Result<bool> {
+    Ok(status(api, stream)? == Some(NOT_CAPTURING))
+}
 
 /// The graphs that are being watched.
 #[derive(Default)]
@@ -23,32 +55,18 @@ impl Graphs {
         log: &CallLog,
         stream: RawStream,
     ) -> Result<Capture> {
-        api.check_usable()?;
-        // A default stream is that of the current context.
-        let is_default = stream.handle <= RawStream::PER_THREAD;
-        let _entered = is_default.then(|| api.enter(stream.context)).transpose()?;
-        let (mut status, mut id, mut handle) = (NOT_CAPTURING, 0, 0);
-        // SAFETY: the stream is alive, and the outputs that are null are optional.
-        let asked = unsafe {
-            api.cuStreamIsCapturing(stream.handle, &mut status).and_then(|()| match status {
-                ACTIVE => api.cuStreamGetCaptureInfo_v2(
-                    stream.handle,
-                    &mut status,
-                    &mut id,
-                    &mut handle,
-                    null_mut(),
-                    null_mut(),
-                ),
-                _ => Ok(()),
-            })
-        };
-        match (asked, status) {
-            (Ok(()), NOT_CAPTURING) => Ok(Capture::Off),
-            (Ok(()), ACTIVE) => self.watch(api, log, stream, id, handle).map(Capture::On),
-            (Ok(()) | Err(Error::Driver { code: code::CAPTURE_IMPLICIT, .. }), _) => {
-                Ok(Capture::Blocked)
-            }
-            (Err(error), _) => Err(error),
+        let (mut status, mut id, mut handle) = (status(api, stream)?, 0, 0);
+        if let Some(status @ ACTIVE) = &mut status {
+            let (_entered, stream, none) = (api.enter(stream.context)?, stream.handle, null_mut());
+            // SAFETY: the stream is alive, and the outputs that are null are optional.
+            unsafe {
+                api.cuStreamGetCaptureInfo_v2(stream, status, &mut id, &mut handle, none, none)
+            }?;
+        }
+        match status {
+            Some(NOT_CAPTURING) => Ok(Capture::Off),
+            Some(ACTIVE) => self.watch(api, log, stream, id, handle).map(Capture::On),
+            _ => Ok(Capture::Blocked),
         }
     }
 

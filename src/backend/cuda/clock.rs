@@ -58,6 +58,7 @@ impl Clock {
 impl Drop for Clock {
     fn drop(&mut self) {
         if let Some(stream) = *self.idle_stream.get_mut()
+            && !self.events.context.was_reset()
             && let Ok(_entered) = self.events.context.enter()
         {
             // SAFETY: the stream is ours. The driver lets the events that are queued on it pass first.

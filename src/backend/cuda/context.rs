@@ -11,6 +11,7 @@ pub(crate) struct Context {
     pub handle: Handle,
     pub device: c_int,
     pub ordinal: usize,
+    id: Option<u64>,
     /// `None` only while dropping.
     owner: Option<Box<dyn Send + Sync>>,
 }
@@ -27,7 +28,14 @@ impl Context {
         ordinal: usize,
         owner: impl Send + Sync + 'static,
     ) -> Arc<Self> {
-        Arc::new(Self { api, handle, device, ordinal, owner: Some(Box::new(owner)) })
+        Arc::new(Self {
+            api,
+            handle,
+            device,
+            ordinal,
+            id: api.context_id(handle),
+            owner: Some(Box::new(owner)),
+        })
     }
 
     /// A device's primary context, which is made if nobody has it.
@@ -44,6 +52,19 @@ impl Context {
             api.cuDevicePrimaryCtxRetain(&mut handle, device)?;
         }
         Ok(Self::new(api, handle, device, ordinal, Retained(api, device)))
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        (self.handle, self.id) == (other.handle, other.id)
+    }
+
+    /// Whether `cudaDeviceReset` has ended the context. Its work is then over, and its streams, events
+    /// and segments are gone. Its pages are not, and its handle names the next context.
+    #[inline]
+    pub(crate) fn was_reset(&self) -> bool {
+        self.id.is_some()
+            && self.api.check_usable().is_ok()
+            && self.api.context_id(self.handle) != self.id
     }
 
     pub(crate) fn enter(&self) -> Result<Entered> {

@@ -12,7 +12,7 @@ use super::inspect::SpareKits;
 use crate::backend::{CallLog, Driver, RawStream};
 use crate::error::{Error, Result};
 use crate::list::GrowingList;
-use crate::sync::unmodelled::OnceLock;
+use crate::sync::unmodelled::{AtomicUsize, OnceLock};
 
 /// A library whose stream objects the backend takes, without knowing their type.
 pub(crate) trait Frontend: Any + Send + Sync {
@@ -23,6 +23,8 @@ pub(crate) trait Frontend: Any + Send + Sync {
 pub(crate) struct Device {
     /// It comes first, so that whatever it holds of the context goes before the context's owner.
     pub frontend: OnceLock<Box<dyn Frontend>>,
+    /// The address of the frontend's context object, to know it again without a call.
+    pub frontend_address: AtomicUsize,
     pub context: Arc<Context>,
     pub api: &'static Api,
     pub log: Arc<CallLog>,
@@ -41,15 +43,31 @@ pub(crate) struct ContextEvents {
     pub of_frontend: OnceLock<Box<dyn Any + Send + Sync>>,
 }
 
+impl ContextEvents {
+    fn serve(&self, context: Handle) -> bool {
+        self.plain.context.handle == context && !self.plain.context.was_reset()
+    }
+}
+
 impl Device {
     pub(super) fn new(context: Arc<Context>) -> Result<Self> {
         let (api, log, mut capacity) = (context.api, Arc::default(), 0);
         // SAFETY: it only writes the size.
         unsafe { api.cuDeviceTotalMem_v2(&mut capacity, context.device) }?;
         let (clock, events) = (Clock::new(EventCache::new(&context, &log)), GrowingList::new());
-        let (frontend, graphs, spare_kits) = Default::default();
-        let device =
-            Self { frontend, context, api, log, capacity, clock, graphs, spare_kits, events };
+        let (frontend, frontend_address, graphs, spare_kits) = Default::default();
+        let device = Self {
+            frontend,
+            frontend_address,
+            context,
+            api,
+            log,
+            capacity,
+            clock,
+            graphs,
+            spare_kits,
+            events,
+        };
         device.add_events(device.context.handle, || device.context.clone());
         Ok(device)
     }
@@ -74,7 +92,7 @@ impl Device {
             plain: EventCache::new(&hold(), &self.log),
             of_frontend: OnceLock::new(),
         };
-        self.events.find_or_add(|events| events.plain.context.handle == handle, new);
+        self.events.find_or_add(|events| events.serve(handle), new);
     }
 
     /// Whether a stream of another context may be using this one's memory.
@@ -83,7 +101,8 @@ impl Device {
     }
 
     pub(crate) fn events_of(&self, context: Handle) -> Result<&ContextEvents> {
-        let found = self.events.iter().find(|events| events.plain.context.handle == context);
+        let own = self.events.iter().next().filter(|_| context == self.context.handle);
+        let found = own.or_else(|| self.events.iter().find(|events| events.serve(context)));
         found.ok_or(Error::WrongContext)
     }
 }

@@ -5,6 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::api::{Copy2d, Copy2dSide};
+use super::capture::{self, unless_capturing};
 use super::context::Context;
 use super::device::Device;
 use super::inspect::CudaInspector;
@@ -15,10 +16,11 @@ use crate::backend::{
     AnyStream, Call, CallLog, Capture, Driver, Fence, RawStream, Rows, Shape, Source, Stopwatch,
     sealed,
 };
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, code};
 
 /// The most that any device takes in a call for many rows.
 const MAX_PITCH: usize = i32::MAX as usize;
+const NO_TIMING: u32 = 2;
 
 /// The backend for one context of a real GPU. The driver is loaded at run time.
 ///
@@ -109,7 +111,10 @@ impl Driver for Device {
     }
 
     fn identify(&self, stream: &dyn Any) -> Result<RawStream> {
-        let Some(BareStream { context, handle }) = stream.downcast_ref() else {
+        if self.context.was_reset() {
+            return Err(Error::Driver { call: "using a pool", code: code::CONTEXT_IS_DESTROYED });
+        }
+        let Some(BareStream { context, handle, .. }) = stream.downcast_ref() else {
             return self.frontend.get().ok_or(Error::WrongContext)?.identify(self, stream);
         };
         self.meet(context.handle, || context.clone())?;
@@ -127,8 +132,31 @@ impl Driver for Device {
         self.graphs.capture(self.api, &self.log, stream)
     }
 
+    fn is_running(&self, stream: RawStream) -> Result<bool> {
+        Ok(self.context.was_reset() || capture::is_running(self.api, stream)?)
+    }
+
+    fn fence_context(&self, context: usize) -> Result<Option<Fence>> {
+        let fence = self.events_of(context)?.plain.take_plain(false, NO_TIMING)?;
+        let legacy = RawStream::new(context, RawStream::LEGACY);
+        // A capture that nobody announced shows only if it blocks the legacy stream.
+        let is_quiet = || self.is_running(legacy) == Ok(true);
+        let recorded = unless_capturing(|| is_quiet() && fence.record_context().is_ok());
+        Ok((recorded == Some(true)).then(|| Arc::new(fence) as Fence))
+    }
+
+    fn drain(&self, context: usize) -> Result<Fence> {
+        let mut token = 0;
+        // SAFETY: it frees what it allocated, which nothing uses.
+        self.queue(Call::WaitOnHost, RawStream::new(context, RawStream::LEGACY), || unsafe {
+            self.api.cuMemHostAlloc(&mut token, 1, 0)?;
+            self.api.cuMemFreeHost(token)
+        })?;
+        // A new event has passed.
+        self.event(context, true)
+    }
+
     fn event(&self, context: usize, for_capture: bool) -> Result<Fence> {
-        const NO_TIMING: u32 = 2;
         Ok(Arc::new(self.events_of(context)?.plain.take_plain(for_capture, NO_TIMING)?))
     }
 
@@ -136,6 +164,30 @@ impl Driver for Device {
         // SAFETY: the caller vouches for the range.
         self.queue(Call::Fill, stream, || unsafe {
             self.api.cuMemsetD8Async(address, 0, len, stream.handle)
+        })
+    }
+
+    unsafe fn zero_now(&self, address: usize, len: usize) -> Result<()> {
+        const NON_BLOCKING: u32 = 1;
+        let (api, _entered, mut stream) = (self.api, self.context.enter()?, 0);
+        // SAFETY: the stream is ours, and the caller vouches for the range.
+        self.log.note(Call::Fill, || unsafe {
+            api.cuStreamCreate(&mut stream, NON_BLOCKING)?;
+            let zeroed = api.cuMemsetD8Async(address, 0, len, stream);
+            zeroed.and(api.cuStreamSynchronize(stream)).and(api.cuStreamDestroy_v2(stream))
+        })
+    }
+
+    unsafe fn copy_across(
+        &self,
+        stream: RawStream,
+        to: (usize, usize),
+        from: (usize, usize),
+        len: usize,
+    ) -> Result<()> {
+        // SAFETY: the caller vouches for the ranges.
+        self.queue(Call::Copy, stream, || unsafe {
+            self.api.cuMemcpyPeerAsync(to.0, to.1, from.0, from.1, len, stream.handle)
         })
     }
 

@@ -1,6 +1,7 @@
 //! The driver's events, cached, and the fence that each of them makes.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use super::api::{Api, Handle};
 use super::context::Context;
@@ -11,6 +12,10 @@ use crate::sync::unmodelled::{AtomicBool, Mutex};
 
 /// Idle events beyond this many are destroyed.
 const CACHED_EVENTS: usize = 4096;
+/// A wait spins for this many microseconds, and then sleeps for a 64th of its time so far, up to the
+/// longest. An event made with `CU_EVENT_BLOCKING_SYNC` wakes its thread 50 to 200 late.
+const SPIN: u64 = 300;
+const LONGEST_SLEEP: u64 = 500;
 
 /// An event of the driver's, whoever made it. To drop one leaks it.
 pub(crate) trait DriverEvent: Send + Sync + 'static {
@@ -56,17 +61,25 @@ impl<E: DriverEvent> EventCache<E> {
         create: impl FnOnce() -> Result<E>,
     ) -> Result<CudaFence<E>> {
         let cached = if for_capture { None } else { self.idle.lock().pop() };
-        let event = cached.map_or_else(|| self.call(Call::CreateEvent, None, create), Ok)?;
+        let create = || {
+            let _entered = self.context.enter()?;
+            self.log.note(Call::CreateEvent, create)
+        };
+        let event = cached.map_or_else(create, Ok)?;
         Ok(CudaFence { event: Some(event), discarded: for_capture.into(), cache: self.clone() })
     }
 
-    /// Makes a call in the context of `stream`, or with none in that of the events.
-    fn call<R>(
+    /// Makes a call on an event in the context of `stream`, or with none in that of the events. An event
+    /// that a reset has destroyed counts as passed.
+    fn call(
         &self,
         call: Call,
         stream: Option<RawStream>,
-        make: impl FnOnce() -> Result<R>,
-    ) -> Result<R> {
+        make: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        if self.context.was_reset() {
+            return Ok(());
+        }
         let context = stream.map_or(self.context.handle, |stream| stream.context);
         let _entered = self.context.api.enter(context)?;
         self.log.note(call, make)
@@ -86,7 +99,9 @@ impl EventCache {
 
 impl<E: DriverEvent> Drop for EventCache<E> {
     fn drop(&mut self) {
-        if let Ok(_entered) = self.context.enter() {
+        if !self.context.was_reset()
+            && let Ok(_entered) = self.context.enter()
+        {
             self.idle.get_mut().drain(..).for_each(|event| event.destroy(self.context.api));
         }
     }
@@ -107,6 +122,14 @@ impl<E: DriverEvent> CudaFence<E> {
 
     pub(crate) fn event_mut(&mut self) -> &mut E {
         self.event.as_mut().expect("present until dropped")
+    }
+
+    /// Records the event after the work of all its context's streams. Drivers before CUDA 12.5 cannot.
+    pub(super) fn record_context(&self) -> Result<()> {
+        let Context { api, handle, .. } = self.context();
+        // SAFETY: the event is ours, and is the context's.
+        let record = || unsafe { api.cuCtxRecordEvent(*handle, self.event().handle()) };
+        self.cache.call(Call::RecordEvent, None, record)
     }
 
     pub(super) fn context(&self) -> &Context {
@@ -141,8 +164,20 @@ impl<E: DriverEvent> Event for CudaFence<E> {
     }
 
     fn wait(&self) -> Result<()> {
-        // SAFETY: the event is ours.
-        let wait = || unsafe { self.context().api.cuEventSynchronize(self.event().handle()) };
+        // The driver's own wait spins on an event like this, and cudarc's cannot be made otherwise.
+        let wait = || {
+            let started = Instant::now();
+            loop {
+                // SAFETY: the event is ours.
+                match unsafe { self.context().api.cuEventQuery(self.event().handle()) } {
+                    Err(Error::Driver { code: code::NOT_READY, .. }) => {}
+                    outcome => return outcome,
+                }
+                if let waited @ SPIN.. = started.elapsed().as_micros() as u64 {
+                    std::thread::sleep(Duration::from_micros((waited / 64).min(LONGEST_SLEEP)));
+                }
+            }
+        };
         // In this order, so that the host is held back by every event that was recorded after all.
         self.cache.call(Call::WaitOnHost, None, wait).and(self.event().check())
     }
@@ -162,7 +197,9 @@ impl<E: DriverEvent> Drop for CudaFence<E> {
             return idle.push(event);
         }
         drop(idle);
-        if let Ok(_entered) = context.enter() {
+        if !context.was_reset()
+            && let Ok(_entered) = context.enter()
+        {
             event.destroy(context.api);
         }
     }

@@ -8,7 +8,7 @@ use super::api::Handle;
 use super::context::Context;
 use crate::backend::inspect::{Finding, Inspector, Job, Step};
 use crate::backend::{Call, CallLog, RawStream};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::sync::Ordering::{Acquire, Relaxed};
 use crate::sync::unmodelled::{AtomicU64, Mutex};
 
@@ -72,14 +72,17 @@ impl CudaInspector {
         Ok(Self { context, log, spares, kit, queued: AtomicU64::new(0), next: Mutex::new(0) })
     }
 
-    fn mailbox(&self) -> &Mailbox {
+    /// `None` once a reset has freed it.
+    fn mailbox(&self) -> Option<&Mailbox> {
+        let mailbox = std::ptr::with_exposed_provenance(self.kit.mailbox);
         // SAFETY: it is zeroed, and lasts as long as the context, which `self` holds.
-        unsafe { &*std::ptr::with_exposed_provenance(self.kit.mailbox) }
+        (!self.context.was_reset()).then(|| unsafe { &*mailbox })
     }
 }
 
 impl Inspector for CudaInspector {
     unsafe fn run(&self, stream: Option<RawStream>, job: Job, step: Step) -> Result<()> {
+        self.mailbox().ok_or(Error::WrongContext)?;
         let (api, _entered) = (self.context.api, self.context.enter()?);
         let Kit { kernel, mailbox, .. } = self.kit;
         let handle = stream.map_or(self.kit.stream, |stream| stream.handle);
@@ -110,15 +113,23 @@ impl Inspector for CudaInspector {
         })
     }
 
+    fn is_idle(&self, stream: RawStream) -> bool {
+        // SAFETY: the caller keeps the stream alive.
+        let ask = |_entered| unsafe { self.context.api.cuStreamQuery(stream.handle) };
+        self.context.enter().and_then(ask).is_ok()
+    }
+
     fn backlog(&self) -> u64 {
-        self.queued.load(Relaxed).saturating_sub(self.mailbox().finished.load(Relaxed))
+        let finished = self.mailbox().map_or(u64::MAX, |mailbox| mailbox.finished.load(Relaxed));
+        self.queued.load(Relaxed).saturating_sub(finished)
     }
 
     /// If the kernels have come round the ring since the last call, the oldest findings are lost.
     fn collect(&self) -> Vec<Finding> {
         let (mut next, mut findings) = (self.next.lock(), Vec::new());
+        let Some(mailbox) = self.mailbox() else { return findings };
         loop {
-            let [ticket, words @ ..] = &self.mailbox().slots[*next as usize % SLOTS];
+            let [ticket, words @ ..] = &mailbox.slots[*next as usize % SLOTS];
             let ticket = ticket.load(Acquire);
             if ticket <= *next {
                 return findings;

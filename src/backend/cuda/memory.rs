@@ -13,6 +13,7 @@ const REGISTERED_AT_HOST_ADDRESS: u32 = 91;
 const VIRTUAL_MEMORY_SUPPORTED: u32 = 102;
 const RDMA_WITH_VIRTUAL_MEMORY: u32 = 110;
 const HOST_NUMA_ID: u32 = 134;
+const MAX_NUMA_NODES: i32 = 64;
 
 pub(super) struct Memory {
     device: Arc<Device>,
@@ -87,7 +88,7 @@ impl Memory {
 #[expect(clippy::undocumented_unsafe_blocks, reason = "one note serves them all")]
 impl Source for Memory {
     fn capacity(&self) -> usize {
-        if self.is_host() { system::memory_size() } else { self.device.capacity }
+        if self.is_host() { system::memory_allowed() } else { self.device.capacity }
     }
 
     fn address_budget(&self) -> usize {
@@ -129,9 +130,24 @@ impl Source for Memory {
 
     fn create_page(&self, size: usize) -> Result<Page> {
         let mut page = 0;
-        self.call(Call::CreatePage, |api| unsafe {
-            api.cuMemCreate(&mut page, size, &self.properties, 0)
-        })?;
+        let mut create = |id| {
+            let location = Location { id, ..self.properties.location };
+            let properties = PageProperties { location, ..self.properties };
+            self.call(Call::CreatePage, |api| unsafe {
+                api.cuMemCreate(&mut page, size, &properties, 0)
+            })
+        };
+        let nearest = self.properties.location.id;
+        match create(nearest) {
+            // The driver keeps to the node that it is given, and a far one is better than none.
+            Err(full) if full.is_refusal() && self.is_host() => {
+                (0..MAX_NUMA_NODES)
+                    .any(|node| node != nearest && create(node).is_ok())
+                    .then_some(())
+                    .ok_or(full)?;
+            }
+            outcome => outcome?,
+        }
         Ok(Page(page))
     }
 
@@ -177,6 +193,9 @@ impl Source for Memory {
     }
 
     fn free_segment(&self, start: usize, _: usize, kind: Segment) -> Result<()> {
+        if self.device.context.was_reset() {
+            return Ok(());
+        }
         if kind == Segment::Huge {
             self.call(Call::FreeSegment, |api| unsafe { api.cuMemHostUnregister(start) })?;
             self.registered.lock().retain(|pages| pages.start != start);
@@ -211,5 +230,11 @@ impl Source for Memory {
             users.push(user);
         }
         Ok(())
+    }
+
+    fn remove_peer(&self, peer: &dyn Driver) {
+        let Ok(Device { context, .. }) = Device::of(peer) else { return };
+        let is_own = context.device == self.properties.location.id;
+        self.users.lock().retain(|user| is_own || user.id != context.device);
     }
 }

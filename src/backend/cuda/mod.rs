@@ -12,6 +12,8 @@ mod memory;
 mod stream;
 
 pub(crate) use api::{Api, Handle};
+pub use capture::announce_capture;
+pub(crate) use capture::unless_capturing;
 pub(crate) use context::Context;
 pub(crate) use device::{Device, Frontend};
 pub use driver::Cuda;

@@ -10,11 +10,12 @@ use crate::backend::{RawStream, StreamKey, StreamKind, sealed};
 pub(crate) struct BareStream {
     pub context: Arc<Context>,
     pub handle: Handle,
+    pub kind: StreamKind,
 }
 
 impl sealed::Stream for BareStream {
     fn key(this: &Arc<Self>) -> StreamKey {
-        [Arc::as_ptr(this) as u64, RawStream::new(this.context.handle, this.handle).thread]
+        [Arc::as_ptr(this) as u64, RawStream::new(this.context.handle, this.handle).thread_bits()]
     }
 
     fn may_be_capturing(&self) -> bool {
@@ -22,7 +23,7 @@ impl sealed::Stream for BareStream {
     }
 
     fn kind(&self) -> StreamKind {
-        kind_of(self.handle)
+        self.kind
     }
 }
 

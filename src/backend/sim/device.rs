@@ -35,6 +35,20 @@ impl Device {
         })
     }
 
+    /// The same for a call on a stream, which must not meet another thread's capture.
+    pub(super) fn call_on<R>(
+        &self,
+        stream: RawStream,
+        call: Call,
+        make: impl FnOnce() -> Result<R>,
+    ) -> Result<R> {
+        let began = self.machine.fork_epoch.check().map_or(0, |()| self.machine.lock().now());
+        self.call(call, || {
+            self.machine.lock().check_race(stream.into(), began);
+            make()
+        })
+    }
+
     pub(super) fn queue(&self, stream: RawStream, kernel: Kernel) -> Result<Mark> {
         self.machine.lock().submit(stream.into(), Some(Work::Run(kernel)))
     }

@@ -67,6 +67,23 @@ impl Driver for Device {
         self.machine.lock().capture(stream.into())
     }
 
+    fn is_running(&self, stream: RawStream) -> Result<bool> {
+        Ok(matches!(self.capture(stream)?, Capture::Off))
+    }
+
+    fn fence_context(&self, context: usize) -> Result<Option<Fence>> {
+        let is_quiet = self.machine.lock().captures_under_way() == 0;
+        is_quiet.then(|| self.drain(context)).transpose()
+    }
+
+    /// It does not block, since a test that holds a stream would wait for itself.
+    fn drain(&self, context: usize) -> Result<Fence> {
+        self.call(Call::RecordEvent, || {
+            let mark = Mutex::new(self.machine.lock().mark_context(context)?);
+            Ok(Arc::new(SimEvent { device: self.clone(), context, mark }) as Fence)
+        })
+    }
+
     fn event(&self, context: usize, _: bool) -> Result<Fence> {
         let event = SimEvent { device: self.clone(), context, mark: Mutex::new(Mark::Blank) };
         self.call(Call::CreateEvent, || Ok(Arc::new(event) as Fence))
@@ -74,11 +91,37 @@ impl Driver for Device {
 
     unsafe fn zero(&self, stream: RawStream, address: usize, len: usize) -> Result<()> {
         let kernel = move |memory: &mut SimMemory| memory.fill(address as u64, len, 0);
-        self.call(Call::Fill, || self.queue(stream, Arc::new(kernel)).map(drop))
+        self.call_on(stream, Call::Fill, || self.queue(stream, Arc::new(kernel)).map(drop))
+    }
+
+    unsafe fn zero_now(&self, address: usize, len: usize) -> Result<()> {
+        self.call(Call::Fill, || {
+            let mut state = self.machine.lock();
+            state.table().device = self.ordinal;
+            state.memory.fill(address as u64, len, 0);
+            Ok(())
+        })
+    }
+
+    unsafe fn copy_across(
+        &self,
+        stream: RawStream,
+        to: (usize, usize),
+        from: (usize, usize),
+        len: usize,
+    ) -> Result<()> {
+        let kernel = move |memory: &mut SimMemory| {
+            let mut bytes = vec![0; len];
+            memory.0.device = from.1 >> 48;
+            memory.read(from.0 as u64, &mut bytes);
+            memory.0.device = to.1 >> 48;
+            memory.write(to.0 as u64, &bytes);
+        };
+        self.call_on(stream, Call::Copy, || self.queue(stream, Arc::new(kernel)).map(drop))
     }
 
     unsafe fn copy(&self, stream: RawStream, to: usize, from: usize, len: usize) -> Result<()> {
-        self.call(Call::Copy, || {
+        self.call_on(stream, Call::Copy, || {
             let is_pageable = |address| self.machine.lock().table().is_pageable(address);
             if is_pageable(from) {
                 // SAFETY: the caller vouches for the range. The driver stages it in the same way.
@@ -88,15 +131,14 @@ impl Driver for Device {
                 self.queue(stream, Arc::new(move |memory| memory.write(to as u64, &staged)))
                     .map(drop)
             } else if is_pageable(to) {
-                let mark = self.machine.lock().submit(stream.into(), None)?;
-                self.machine.wait_for(mark)?;
-                // SAFETY: the caller vouches for the range.
-                let into =
-                    unsafe { slice::from_raw_parts_mut(with_exposed_provenance_mut(to), len) };
-                let mut state = self.machine.lock();
-                state.table().device = stream.context >> 48;
-                state.memory.read(from as u64, into);
-                Ok(())
+                // A real driver often waits here, but does not promise to.
+                let kernel = move |memory: &mut SimMemory| {
+                    // SAFETY: the caller vouches for the range until the work has run.
+                    let into =
+                        unsafe { slice::from_raw_parts_mut(with_exposed_provenance_mut(to), len) };
+                    memory.read(from as u64, into);
+                };
+                self.queue(stream, Arc::new(kernel)).map(drop)
             } else {
                 self.queue(stream, Arc::new(move |memory| memory.copy(to as u64, from as u64, len)))
                     .map(drop)
@@ -127,7 +169,7 @@ struct SimEvent {
 
 impl Event for SimEvent {
     fn record(&self, stream: RawStream) -> Result<()> {
-        self.device.call(Call::RecordEvent, || {
+        self.device.call_on(stream, Call::RecordEvent, || {
             let mut state = self.device.machine.lock();
             if stream.context != self.context {
                 return Err(state
@@ -149,7 +191,7 @@ impl Event for SimEvent {
             match *self.mark.lock() {
                 Mark::Blank => Ok(true),
                 Mark::At(position) => Ok(state.advance(position, false)),
-                Mark::Captured(capture) => {
+                Mark::Captured(capture, _) => {
                     Err(state.break_capture(capture, "its event was queried"))
                 }
             }
@@ -158,8 +200,9 @@ impl Event for SimEvent {
 
     fn hold_back(&self, stream: RawStream) -> Result<()> {
         let mark = *self.mark.lock();
-        self.device
-            .call(Call::WaitOnStream, || self.device.machine.lock().hold_back(stream.into(), mark))
+        self.device.call_on(stream, Call::WaitOnStream, || {
+            self.device.machine.lock().hold_back(stream.into(), mark)
+        })
     }
 
     fn wait(&self) -> Result<()> {
@@ -205,7 +248,10 @@ impl Source for Memory {
     }
 
     fn check_paging(&self, page_size: usize) -> Result<()> {
-        if self.is_pinned() { self.host.check_paging(page_size) } else { Ok(()) }
+        if self.is_pinned() {
+            return self.host.check_paging(page_size);
+        }
+        self.device.machine.lock().table().check_grants(&self.users.lock())
     }
 
     fn reserve_addresses(&self, len: usize, align: usize) -> Result<usize> {
@@ -234,8 +280,8 @@ impl Source for Memory {
 
     fn open(&self, start: usize, len: usize) -> Result<()> {
         self.call(Call::SetAccess, |memory| {
-            memory.open(start, len, &self.users.lock());
-            Ok(())
+            let users = self.users.lock();
+            memory.check_grants(&users).map(|()| memory.open(start, len, &users))
         })
     }
 
@@ -268,8 +314,15 @@ impl Source for Memory {
         if paged {
             self.users.lock().push(peer);
         } else {
-            machine.lock().table().segment_peers.insert((self.device.ordinal, peer));
+            let mut state = machine.lock();
+            state.table().check_grants(&[self.device.ordinal, peer])?;
+            state.table().segment_peers.insert((self.device.ordinal, peer));
         }
         Ok(())
+    }
+
+    fn remove_peer(&self, peer: &dyn Driver) {
+        let is_own = peer.ordinal() == self.device.ordinal;
+        self.users.lock().retain(|&user| is_own || user != peer.ordinal());
     }
 }

@@ -95,6 +95,11 @@ impl Sim {
     }
 }
 
+/// Has the machine refuse to make this device any other's peer. As a method, it would be public API.
+pub fn refuse_peers(sim: &Sim) {
+    sim.0.machine.lock().table().loners.insert(sim.0.ordinal);
+}
+
 impl Default for Sim {
     fn default() -> Self {
         Self::new()

@@ -49,6 +49,11 @@ impl Inspector for SimInspector {
         })
     }
 
+    /// Its queues never fill, which is all that the caller wants to know.
+    fn is_idle(&self, _: RawStream) -> bool {
+        true
+    }
+
     fn backlog(&self) -> u64 {
         let mailbox = self.mailbox.lock();
         mailbox.queued.saturating_sub(mailbox.finished)

@@ -67,7 +67,7 @@ impl Machine {
         match mark {
             Mark::Blank => Ok(()),
             Mark::At(position) => self.finish(position),
-            Mark::Captured(capture) => {
+            Mark::Captured(capture, _) => {
                 Err(self.lock().break_capture(capture, "the host waited for it"))
             }
         }
@@ -78,12 +78,14 @@ impl Machine {
         let deadline = Instant::now() + DEADLOCK;
         let mut state = self.lock();
         while !state.advance(position, true) {
-            if self.gate_opened.wait_until(&mut state, deadline).timed_out() {
+            if Instant::now() >= deadline {
                 state.table().misuse("the host waited for a stream that stayed held".into());
                 return Err(Error::Driver { call: "waiting", code: code::TIMEOUT });
             }
+            state = self.gate_opened.wait_for(state, deadline - Instant::now());
         }
         Self::unlock(state);
+        self.lock().release_graphs();
         Ok(())
     }
 

@@ -5,7 +5,8 @@
 mod clock;
 mod device;
 mod driver;
-mod handle;
+mod graph;
+pub(crate) mod handle;
 pub(crate) mod inspect;
 mod machine;
 pub(crate) mod memory;

@@ -22,6 +22,8 @@ pub struct PageTable {
     pub device: usize,
     /// Which devices may use which others' segments: (owner, user).
     pub segment_peers: BTreeSet<(usize, usize)>,
+    /// The devices that can be no other's peer.
+    pub loners: BTreeSet<usize>,
     pub misuses: Vec<String>,
 }
 
@@ -106,7 +108,7 @@ impl PageTable {
     }
 
     pub fn new(capacity: usize) -> Self {
-        let (frames, mappings, held, segment_peers, misuses) = Default::default();
+        let (frames, mappings, held, segment_peers, loners, misuses) = Default::default();
         let next_device_address = DEVICE_BASE;
         Self {
             capacity,
@@ -116,6 +118,7 @@ impl PageTable {
             next_device_address,
             device: 0,
             segment_peers,
+            loners,
             misuses,
         }
     }
@@ -166,6 +169,18 @@ impl PageTable {
         self.frames[frame].references += 1;
         self.mappings.insert(address, Mapping { frame, users: (!is_segment).then(Vec::new) });
         Ok(())
+    }
+
+    /// Fails unless all these devices can use the same memory.
+    pub fn check_grants(&self, users: &[usize]) -> Result<()> {
+        let is_refused = users
+            .iter()
+            .any(|user| self.loners.contains(user) && users.iter().any(|other| other != user));
+        if is_refused {
+            Err(Error::Driver { call: "granting access", code: code::INVALID_VALUE })
+        } else {
+            Ok(())
+        }
     }
 
     pub fn open(&mut self, start: usize, len: usize, users: &[usize]) {

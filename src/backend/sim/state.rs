@@ -3,12 +3,14 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
+use super::graph::Nodes;
 use super::memory::SimMemory;
 use super::page_table::PageTable;
-use crate::backend::{Capture, Graph, RawStream};
+use crate::backend::{Capture, Graph, RawStream, about_to_poll};
 use crate::error::{Error, Result, code};
 use crate::sync::Ordering;
 use crate::sync::unmodelled::AtomicBool;
+use crate::thread::ThreadId;
 
 pub type Kernel = Arc<dyn Fn(&mut SimMemory) + Send + Sync>;
 
@@ -53,19 +55,33 @@ pub type Position = (u64, u64);
 pub enum Mark {
     Blank,
     At(Position),
-    Captured(u64),
+    /// A capture, and a node of it.
+    Captured(u64, usize),
 }
 
-/// A graph's work, in the order in which it was captured.
+/// A capture that is under way.
+struct Capturing {
+    graph: Arc<Graph>,
+    nodes: Nodes<Work>,
+    is_broken: bool,
+}
+
+/// A graph's work, in two legal orders. Its launches take them in turn.
 pub struct Recording {
     graph: Arc<Graph>,
-    work: Vec<Work>,
-    is_broken: bool,
+    orders: [Vec<Work>; 2],
+    is_second_next: AtomicBool,
+}
+
+impl Recording {
+    fn next_order(&self) -> &[Work] {
+        &self.orders[usize::from(self.is_second_next.fetch_xor(true, Ordering::Relaxed))]
+    }
 }
 
 impl Drop for Recording {
     fn drop(&mut self) {
-        self.graph.mark_gone();
+        self.graph.mark_going();
     }
 }
 
@@ -75,6 +91,10 @@ struct Queue {
     work: VecDeque<Work>,
     done: u64,
     capture: Option<u64>,
+    /// In a capture, the node that the next work follows.
+    node: usize,
+    /// The thread that last began or ended a capture here, and the machine's serial number then.
+    last_change: Option<(ThreadId, u64)>,
     is_destroyed: bool,
 }
 
@@ -83,9 +103,11 @@ pub struct State {
     /// A destroyed stream's queue stays until it is empty.
     queues: BTreeMap<u64, Queue>,
     /// The queue of each (context, handle, thread).
-    names: BTreeMap<(usize, usize, u64), u64>,
+    names: BTreeMap<(usize, usize, Option<ThreadId>), u64>,
     free_handles: Vec<usize>,
-    recordings: BTreeMap<u64, Recording>,
+    recordings: BTreeMap<u64, Capturing>,
+    /// The graphs that are not gone yet.
+    graphs: Vec<Arc<Graph>>,
     serial: u64,
     /// Work that has run. It may own buffers, so it is dropped outside the lock.
     spent: Vec<Work>,
@@ -93,9 +115,9 @@ pub struct State {
 
 impl State {
     pub fn new(capacity: usize) -> Self {
-        let (queues, names, free_handles, recordings, spent) = Default::default();
+        let (queues, names, free_handles, recordings, graphs, spent) = Default::default();
         let memory = SimMemory(PageTable::new(capacity));
-        Self { memory, queues, names, free_handles, recordings, serial: 0, spent }
+        Self { memory, queues, names, free_handles, recordings, graphs, serial: 0, spent }
     }
 
     pub fn table(&mut self) -> &mut PageTable {
@@ -108,12 +130,12 @@ impl State {
 
     pub fn create_stream(&mut self, context: usize, role: Role) -> usize {
         let handle = self.free_handles.pop().unwrap_or(0x1000 + 16 * self.serial as usize);
-        self.add_queue(RawStream { context, handle, thread: 0 }, role);
+        self.add_queue(RawStream::new(context, handle), role);
         handle
     }
 
     pub fn destroy_stream(&mut self, stream: StreamName) {
-        let Some(id) = self.names.remove(&(stream.context, stream.handle, 0)) else { return };
+        let Some(id) = self.names.remove(&(stream.context, stream.handle, None)) else { return };
         self.free_handles.push(stream.handle);
         self.queues.entry(id).and_modify(|queue| queue.is_destroyed = true);
         self.advance(self.end_of(id), false);
@@ -126,7 +148,17 @@ impl State {
     fn add_queue(&mut self, RawStream { context, handle, thread }: RawStream, role: Role) -> u64 {
         self.serial += 1;
         let work = VecDeque::new();
-        let queue = Queue { context, role, work, done: 0, capture: None, is_destroyed: false };
+        let (capture, last_change) = (None, None);
+        let queue = Queue {
+            context,
+            role,
+            work,
+            done: 0,
+            capture,
+            node: 0,
+            last_change,
+            is_destroyed: false,
+        };
         self.queues.insert(self.serial, queue);
         self.names.insert((context, handle, thread), self.serial);
         self.serial
@@ -212,25 +244,75 @@ impl State {
             return Err(self.break_capture(capture, "the legacy stream was used"));
         }
         if let Some(capture) = self.queues[&id].capture {
-            let captured = &mut self.recordings.get_mut(&capture).expect("under way").work;
-            match work {
-                None => {}
-                Some(kernel @ (Work::Run(_) | Work::Spin(_))) => captured.push(kernel),
-                Some(Work::Launch(inner)) => captured.extend_from_slice(&inner.work),
+            let work = match work {
+                None => Vec::new(),
+                Some(kernel @ (Work::Run(_) | Work::Spin(_))) => vec![kernel],
+                Some(Work::Launch(inner)) => inner.next_order().to_vec(),
                 Some(_) => {
                     return Err(self.break_capture(capture, "it waited for something outside"));
                 }
-            }
-            return Ok(Mark::Captured(capture));
+            };
+            work.into_iter().for_each(|work| self.add_node(id, Some(work), None));
+            return Ok(Mark::Captured(capture, self.queues[&id].node));
         }
         let busy =
             self.implicit_waits(id).into_iter().filter(|id| !self.queues[id].work.is_empty());
         let mut before: Vec<Work> = busy.map(|other| Work::After(self.end_of(other))).collect();
         if let Some(Work::Launch(graph)) = &work {
-            before.extend_from_slice(&graph.work);
+            before.extend_from_slice(graph.next_order());
         }
         self.queue(id).work.extend(before.into_iter().chain(work));
         Ok(Mark::At(self.end_of(id)))
+    }
+
+    fn add_node(&mut self, id: u64, work: Option<Work>, also_after: Option<usize>) {
+        let Queue { capture, node, .. } = self.queues[&id];
+        let recording = capture.and_then(|capture| self.recordings.get_mut(&capture));
+        let after = [node].into_iter().chain(also_after).collect();
+        self.queue(id).node = recording.expect("under way").nodes.add(work, after);
+    }
+
+    /// What an event would stand for after the work of all a context's streams.
+    pub(super) fn mark_context(&mut self, context: usize) -> Result<Mark> {
+        let ends = self.ends(|other| other == context);
+        let stream = StreamName { context, handle: self.create_stream(context, Role::NonBlocking) };
+        let mark = ends
+            .into_iter()
+            .try_fold(Mark::Blank, |_, end| self.submit(stream, Some(Work::After(end))));
+        self.destroy_stream(stream);
+        mark
+    }
+
+    /// A moment, for [`check_race`](Self::check_race).
+    pub(super) fn now(&self) -> u64 {
+        self.serial
+    }
+
+    /// A real driver can crash if another thread has begun or ended a capture on the stream `since` a
+    /// call on it began.
+    pub(super) fn check_race(&mut self, stream: StreamName, since: u64) {
+        let name = RawStream::new(stream.context, stream.handle);
+        let Some(&id) = self.names.get(&(name.context, name.handle, name.thread)) else { return };
+        let is_race = |(thread, moment)| thread != ThreadId::current() && moment > since;
+        let mut queues = vec![id];
+        queues.extend(
+            (name.handle == RawStream::LEGACY)
+                .then(|| self.implicit_waits(id))
+                .into_iter()
+                .flatten(),
+        );
+        if queues.iter().any(|id| self.queues[id].last_change.is_some_and(is_race)) {
+            self.table().misuse(format!(
+                "a call on the stream {:#x} raced with the beginning or end of a capture",
+                stream.handle
+            ));
+        }
+    }
+
+    /// The driver reports a graph's end some time later. Here that is when the host next waits.
+    pub(super) fn release_graphs(&mut self) {
+        let _polling = about_to_poll();
+        self.graphs.retain(|graph| !graph.is_gone());
     }
 
     pub fn hold_back(&mut self, stream: StreamName, mark: Mark) -> Result<()> {
@@ -238,12 +320,16 @@ impl State {
         match (mark, self.queues[&id].capture) {
             (Mark::Blank, _) => Ok(()),
             (Mark::At(position), _) => self.submit(stream, Some(Work::After(position))).map(drop),
-            (Mark::Captured(capture), Some(own)) if capture == own => Ok(()),
-            (Mark::Captured(capture), None) if self.recordings.contains_key(&capture) => {
-                self.queue(id).capture = Some(capture);
+            (Mark::Captured(capture, node), Some(own)) if capture == own => {
+                self.add_node(id, None, Some(node));
                 Ok(())
             }
-            (Mark::Captured(capture), own) => Err(self
+            (Mark::Captured(capture, node), None) if self.recordings.contains_key(&capture) => {
+                let queue = self.queue(id);
+                (queue.capture, queue.node) = (Some(capture), node);
+                Ok(())
+            }
+            (Mark::Captured(capture, _), own) => Err(self
                 .break_capture(own.unwrap_or(capture), "another capture's event was waited for")),
         }
     }
@@ -254,28 +340,39 @@ impl State {
             return Err(Error::Driver { call: "begin_capture", code: code::CAPTURE_UNSUPPORTED });
         }
         self.serial += 1;
-        let recording =
-            Recording { graph: Graph::new(self.serial), work: Vec::new(), is_broken: false };
-        self.recordings.insert(self.serial, recording);
-        self.queue(id).capture = Some(self.serial);
-        Ok(self.serial)
+        let (serial, graph) = (self.serial, Graph::new(self.serial));
+        self.recordings.insert(serial, Capturing { graph, nodes: Nodes::new(), is_broken: false });
+        let queue = self.queue(id);
+        (queue.capture, queue.node) = (Some(serial), 0);
+        queue.last_change = Some((ThreadId::current(), serial));
+        Ok(serial)
     }
 
-    /// Ends the capture on every stream that joined it.
+    /// Ends the capture on every stream that joined it. Their work must have been joined again.
     pub fn end_capture(&mut self, stream: StreamName) -> Result<Recording> {
         let id = self.resolve(stream)?;
-        let recording =
-            self.queues[&id].capture.and_then(|capture| self.recordings.remove(&capture));
-        let recording =
-            recording.ok_or(Error::Driver { call: "end_capture", code: code::INVALID_VALUE })?;
-        let joined =
-            self.queues.values_mut().filter(|queue| queue.capture == Some(recording.graph.id));
-        joined.for_each(|queue| queue.capture = None);
-        if recording.is_broken {
-            self.spent.push(Work::Launch(Arc::new(recording)));
-            return Err(Error::Driver { call: "end_capture", code: code::CAPTURE_INVALIDATED });
+        let failure = |code| Error::Driver { call: "end_capture", code };
+        let ended = self.queues[&id].capture.and_then(|capture| self.recordings.remove(&capture));
+        let Capturing { graph, nodes, is_broken } = ended.ok_or(failure(code::INVALID_VALUE))?;
+        self.serial += 1;
+        for queue in self.queues.values_mut().filter(|queue| queue.capture == Some(graph.id)) {
+            (queue.capture, queue.last_change) = (None, Some((ThreadId::current(), self.serial)));
         }
-        Ok(recording)
+        self.graphs.retain(|graph| !graph.is_gone());
+        self.graphs.push(graph.clone());
+        let swapped = nodes.branches_swapped(self.queues[&id].node);
+        let is_joined = swapped.is_some();
+        let orders = [swapped.unwrap_or_default(), nodes.as_captured()];
+        let recording = Recording { graph, orders, is_second_next: false.into() };
+        if is_joined && !is_broken {
+            return Ok(recording);
+        }
+        self.spent.push(Work::Launch(Arc::new(recording)));
+        if is_broken {
+            return Err(failure(code::CAPTURE_INVALIDATED));
+        }
+        self.table().misuse("a capture ended with a stream that was not joined".into());
+        Err(failure(code::CAPTURE_UNJOINED))
     }
 
     /// Whether the position has been reached. Unless `run` is set, only waits that are over pass.

@@ -118,7 +118,7 @@ impl SimStream {
     ///
     /// # Errors
     ///
-    /// If there is none, or it was invalidated.
+    /// If there is none, it was invalidated, or the work of a stream that joined was not joined back.
     pub fn end_capture(&self) -> Result<SimGraph> {
         let mut state = self.machine.lock();
         let recording = state.end_capture(self.raw().into());
@@ -150,7 +150,9 @@ impl sealed::Stream for SimStream {
     #[inline]
     fn key(this: &Arc<Self>) -> StreamKey {
         match this.handle {
-            RawStream::LEGACY | RawStream::PER_THREAD => [this.context as u64, this.raw().thread],
+            RawStream::LEGACY | RawStream::PER_THREAD => {
+                [this.context as u64, this.raw().thread_bits()]
+            }
             _ => [Arc::as_ptr(this) as u64, 0],
         }
     }
@@ -196,7 +198,8 @@ impl fmt::Debug for SimHold {
     }
 }
 
-/// The work that a [`SimStream`] captured. It is gone once this is dropped and its launches have run.
+/// The work that a [`SimStream`] captured. Its branches run in a different order from launch to launch.
+/// It is gone once this is dropped, its launches have run, and the host has waited for something since.
 pub struct SimGraph(Arc<Recording>);
 
 impl SimGraph {

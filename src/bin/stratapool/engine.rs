@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
-use stratapool::{Access, Allocator, Block, Error, Pool, Request, Result, Usage};
+use stratapool::{Access, Allocator, Block, Error, Owner, Pool, Request, Result, Share, Usage};
 
 use crate::machine::{DriverGauge, Machine};
 use crate::trace::{Allocation, Event, Residency};
@@ -44,6 +44,13 @@ impl Figures {
     }
 }
 
+/// A stream's handle in the trace, and in the replay.
+#[derive(Clone, Copy)]
+pub struct Handles {
+    pub traced: u64,
+    pub stand_in: u64,
+}
+
 pub struct Engine<M: Machine> {
     /// By the trace's slot. A request that failed leaves `None`, so that its free does nothing.
     /// These drop before the pool, which can then end on this thread.
@@ -51,6 +58,8 @@ pub struct Engine<M: Machine> {
     pool: Pool<M>,
     /// By the trace's number. Each is made when device memory first needs it.
     streams: Vec<Option<Arc<M::Stream>>>,
+    /// By the same number.
+    handles: Vec<Option<Handles>>,
     driver: Option<DriverGauge>,
     figures: Figures,
 }
@@ -58,8 +67,8 @@ pub struct Engine<M: Machine> {
 impl<M: Machine> Engine<M> {
     pub fn new(pool: Pool<M>) -> Result<Self> {
         let driver = DriverGauge::start(pool.backend())?;
-        let (blocks, streams, figures) = Default::default();
-        Ok(Self { blocks, pool, streams, driver, figures })
+        let (blocks, streams, handles, figures) = Default::default();
+        Ok(Self { blocks, pool, streams, handles, driver, figures })
     }
 
     /// A request that the pool refuses is counted. An error means that the replay cannot go on.
@@ -76,6 +85,11 @@ impl<M: Machine> Engine<M> {
 
     pub fn pool(&self) -> &Pool<M> {
         &self.pool
+    }
+
+    /// `None` until the stream has had device memory.
+    pub fn handles(&self, stream: usize) -> Option<Handles> {
+        *self.handles.get(stream)?
     }
 
     /// The live block in a slot, unless its request failed.
@@ -99,7 +113,7 @@ impl<M: Machine> Engine<M> {
     }
 
     fn allocate(&mut self, allocation: Allocation, tag: &str) -> Result<()> {
-        let Allocation { slot, size, residency, stream, line } = allocation;
+        let Allocation { slot, size, residency, stream, handle, line } = allocation;
         let machine = self.pool.backend();
         let access = match residency {
             Residency::Device => Access::gpu(stream_for(&mut self.streams, stream, machine)?),
@@ -114,15 +128,35 @@ impl<M: Machine> Engine<M> {
             Ok(block) => {
                 self.figures.live.raise(block.len());
                 self.figures.live_in[residency as usize].raise(block.len());
+                if residency == Residency::Device
+                    && let names @ None = grown_to(&mut self.handles, stream)
+                    && let Owner::Stream(stand_in) = block.allocation().owner
+                {
+                    *names = Some(Handles { traced: handle, stand_in });
+                }
                 *grown_to(&mut self.blocks, slot) = Some(block);
             }
             Err(error) => {
                 self.figures.failed_allocations += 1;
-                self.figures.first_failure.get_or_insert((line, error));
+                if self.figures.first_failure.is_none() {
+                    self.figures.first_failure = Some((line, self.in_the_traces_names(error)));
+                }
             }
         }
         // A free never moves memory to or from the driver, so this sees every change.
         self.driver.as_mut().map_or(Ok(()), |driver| driver.sample(machine))
+    }
+
+    fn in_the_traces_names(&self, mut error: Error) -> Error {
+        let Error::OutOfMemory(figures) = &mut error else { return error };
+        for Share { name, .. } in &mut figures.holders {
+            let renamed = self.handles.iter().flatten().find_map(|handles| {
+                let tag = name.strip_suffix(&Owner::Stream(handles.stand_in).to_string())?;
+                Some(format!("{tag}{}", Owner::Stream(handles.traced)))
+            });
+            *name = renamed.unwrap_or_else(|| name.clone());
+        }
+        error
     }
 
     fn free(&mut self, allocation: Allocation, stream: usize) -> Result<()> {

@@ -65,6 +65,9 @@ impl World {
             self.audit_caching(tenant);
         }
         self.live.push(tenant);
+        if self.has_threads && memory == Memory::Device && len < SPAN {
+            self.small_past.push(Tenant { padded: SPAN, ..tenant });
+        }
         self.shared.extend(capture.map(|_| tenant));
         tenant
     }
@@ -90,13 +93,21 @@ impl World {
         }
     }
 
-    /// No block was reused early, the books balance, and no limit was exceeded.
-    pub fn audit(&mut self) {
+    /// No block was reused early, and each is where it should be.
+    pub fn audit(&self) {
         assert_eq!(self.witness.breaches(), [""; 0]);
         assert_eq!(self.sim.misuses(), [""; 0]);
+        self.pools.iter().for_each(stratapool::__validate);
+        self.live
+            .iter()
+            .filter(|tenant| tenant.len > 0)
+            .for_each(|tenant| self.audit_place(tenant));
+    }
+
+    /// The books balance, and no limit was exceeded.
+    pub fn audit_books(&mut self) {
         let mut pinned = 0;
         for device in 0..self.pools.len() {
-            stratapool::__validate(&self.pools[device]);
             let (stats, own) = (self.pools[device].stats(), Residency::Device { ordinal: device });
             self.audit_usage(device, own, stats.device);
             self.audit_usage(device, Residency::Pinned, stats.pinned);
@@ -105,10 +116,6 @@ impl World {
             pinned += stats.pinned.reserved_bytes;
         }
         self.audit_reserved(Residency::Pinned, pinned);
-        self.live
-            .iter()
-            .filter(|tenant| tenant.len > 0)
-            .for_each(|tenant| self.audit_place(tenant));
     }
 
     fn audit_reserved(&self, residency: Residency, reserved: usize) {
@@ -166,7 +173,8 @@ impl World {
         if is_excused || !(is_paged || self.setup.pass_through) {
             return;
         }
-        let pending = self.shared.iter().filter(|_| refusal.usage.pending_bytes > 0);
+        let small = self.small_past.iter().filter(|_| !self.setup.pass_through);
+        let pending = self.shared.iter().chain(small).filter(|_| refusal.usage.pending_bytes > 0);
         let tenants = self.live.iter().chain(pending);
         let here = tenants.filter(|t| (t.device, t.residency) == (device, residency) && t.len > 0);
         let room = self.room(device, residency);

@@ -149,7 +149,7 @@ impl World {
     }
 
     /// A borrowed stream can be fenced only at a free, and not while it captures. The pool then keeps
-    /// the memory from other streams, which is safe but is not what P7 says.
+    /// the memory from other streams, which is safe, but may refuse a request that fits.
     fn would_strand(&self, Held { home: (home, _), borrowed, tenant, .. }: &Held) -> bool {
         let is_foreign = |capture| Some(capture) != tenant.capture;
         home.owner.is_some() && self.capture_of(home).is_some_and(is_foreign)

@@ -23,6 +23,7 @@ use world::World;
 pub fn run(setup: Setup, steps: &[Step]) {
     let mut actors: [Option<Actor>; THREADS] = Default::default();
     let mut world = Box::new(World::new(setup));
+    world.has_threads = steps.iter().any(|&(thread, _)| thread != 0);
     // A capture on a per-thread stream can be ended only by its thread.
     let ending = (0..THREADS).map(|thread| (thread, Op::EndCapture));
     for (thread, op) in steps.iter().copied().chain(ending) {
@@ -42,8 +43,9 @@ pub fn run(setup: Setup, steps: &[Step]) {
             actors[thread] = Some(actor);
         }
     }
-    world.finish();
+    // A thread that is still running may keep the small blocks that it has freed.
     actors.into_iter().flatten().for_each(Actor::stop);
+    world.finish();
 }
 
 /// A thread that is handed the world for one step at a time.

@@ -14,6 +14,10 @@ pub struct Setup {
     pub pages: usize,
     /// Whether the machine runs out there, instead of the pools' limits.
     pub machine_is_small: bool,
+    /// Whether there is no limit at all, as by default. Device pages are then the large ones.
+    pub is_unlimited: bool,
+    /// Whether the books are checked only at the end. To ask for them frees pending blocks.
+    pub audits_late: bool,
     /// Whether a request that does not fit waits a moment, in which queued work runs.
     pub waits: bool,
     /// Whether the pools are in checked mode, which must find no damage in a correct program.
@@ -161,12 +165,15 @@ pub enum Op {
 pub type Step = (usize, Op);
 
 pub fn setup([pages, flags, extras]: [u8; 3], mode: HeapMode) -> Setup {
+    let (is_unlimited, audits_late) = (pages & 3 == 3, pages & 4 != 0);
     let pages = [4, 2, 3, 6, 8, 12, 16, 64][usize::from(pages) / 32];
     let pass_through = extras >= 240;
     Setup {
         mode,
-        pages,
-        machine_is_small: flags & 3 == 3,
+        pages: if is_unlimited { 1 << 16 } else { pages },
+        machine_is_small: flags & 3 == 3 && !is_unlimited,
+        is_unlimited,
+        audits_late,
         waits: flags >> 2 & 3 == 3,
         checked: flags >= 224,
         pass_through,

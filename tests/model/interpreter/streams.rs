@@ -132,6 +132,7 @@ impl World {
     pub fn end_capture(&mut self) -> Option<()> {
         let is_ours = |capture: &mut Capture| capture.members[0].0.queue() == capture.members[0].1;
         let Capture { members, outputs, .. } = self.capture.take_if(is_ours)?;
+        members[1..].iter().for_each(|(member, _)| members[0].0.arc.join(&member.arc).unwrap());
         let graph = members[0].0.arc.end_capture().expect("the pool broke the capture");
         let members = members.into_iter().map(|(stream, _)| stream).chain(outputs).collect();
         self.graphs.push(Graph { graph, members });

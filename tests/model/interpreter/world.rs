@@ -19,6 +19,10 @@ pub struct World {
     pub live: Vec<Tenant>,
     /// The allocations that other streams or graphs have used, and that may be pending once freed.
     pub shared: Vec<Tenant>,
+    /// The small device allocations so far, if there are several threads. A stream's own thread keeps
+    /// those until it next calls the pool.
+    pub small_past: Vec<Tenant>,
+    pub has_threads: bool,
     /// The pinned allocations since a segment last went back, and how many had gone back by then.
     pub pinned_past: (Vec<Tenant>, u64),
     pub capture: Option<Capture>,
@@ -44,7 +48,7 @@ impl World {
             .heap_mode(setup.mode)
             .checked(setup.checked)
             .pass_through(setup.pass_through);
-        if !setup.machine_is_small {
+        if !setup.machine_is_small && !setup.is_unlimited {
             builder = builder.device_limit(bytes).pinned_limit(bytes);
         }
         if setup.waits {
@@ -62,6 +66,8 @@ impl World {
             blocks: Vec::new(),
             live: Vec::new(),
             shared: Vec::new(),
+            small_past: Vec::new(),
+            has_threads: false,
             pinned_past: (Vec::new(), 0),
             capture: None,
             graphs: Vec::new(),
@@ -86,6 +92,9 @@ impl World {
         self.faults.log().struck = false;
         self.apply(op);
         self.audit();
+        if !self.setup.audits_late {
+            self.audit_books();
+        }
     }
 
     /// `None` if the operation did nothing.
@@ -182,6 +191,7 @@ impl World {
             assert!(is_empty, "a trim of an idle pool left memory:\n{stats}");
         }
         self.audit();
+        self.audit_books();
         self.streams = [0; STREAMS].map(|_| Stream::new(&self.sim, StreamKind::Default, 0));
         assert!(!is_exact || self.sim.live_streams() == 0, "an empty pool kept a stream");
     }

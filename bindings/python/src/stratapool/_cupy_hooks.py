@@ -1,5 +1,6 @@
 """The allocators that CuPy calls. Importing this imports CuPy."""
 
+import functools
 import gc
 from collections.abc import Callable
 from ctypes import c_void_p
@@ -22,11 +23,17 @@ class OutOfMemoryError(cupy.cuda.memory.OutOfMemoryError):  # type: ignore[misc]
     """CuPy's own exception, with the pool's figures as its text."""
 
     def __init__(self, size: int, text: str) -> None:
-        super().__init__(size, 0)
+        self._size, self._total, self._limit = size, 0, 0
         self.args = (text,)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._size, *self.args)
+
+
+class PinnedOutOfMemoryError(OutOfMemoryError, cupy.cuda.runtime.CUDARuntimeError):  # type: ignore[misc]
+    """Also the runtime's error, on which CuPy copies without pinning."""
+
+    status = 2  # cudaErrorMemoryAllocation
 
 
 class _Block:
@@ -55,7 +62,9 @@ class _Block:
             check(status)
 
 
-def _allocate(function: Callable[..., int], size: int, *place: int) -> int:
+def _allocate(
+    function: Callable[..., int], error: type[OutOfMemoryError], size: int, *place: int
+) -> int:
     pointer = c_void_p()
     status = function(pointer, size, *place)
     if status == _native.OUT_OF_MEMORY:
@@ -63,7 +72,7 @@ def _allocate(function: Callable[..., int], size: int, *place: int) -> int:
         gc.collect()
         status = function(pointer, size, *place)
     if status == _native.OUT_OF_MEMORY:
-        raise OutOfMemoryError(size, f"stratapool: {_native.last_error()}")
+        raise error(size, f"stratapool: {_native.last_error()}")
     check(status)
     return pointer.value or 0
 
@@ -72,16 +81,41 @@ def allocate_device(size: int) -> Any:
     """Allocate on the current device, in the order of the current stream."""
     device = cupy.cuda.runtime.getDevice()
     stream = cupy.cuda.get_current_stream(device)
-    ptr = _allocate(library.stratapool_alloc_device, size, device, stream.ptr)
+    ptr = _allocate(library.stratapool_framework_alloc, OutOfMemoryError, size, device, stream.ptr)
     owner = _Block(ptr, size, stream) if ptr else None
     return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(ptr, size, owner, device), 0)
 
 
 def allocate_pinned(size: int) -> Any:
     """Allocate pinned memory, which counts towards the current device's pool."""
-    ptr = _allocate(library.stratapool_alloc_pinned, size, cupy.cuda.runtime.getDevice())
+    device = cupy.cuda.runtime.getDevice()
+    ptr = _allocate(library.stratapool_alloc_pinned, PinnedOutOfMemoryError, size, device)
     memory = _Block(ptr, size, None) if ptr else cupy.cuda.PinnedMemory(0)
     return cupy.cuda.PinnedMemoryPointer(memory, 0)
+
+
+def announce_captures() -> None:
+    """Have CuPy's streams tell the pool of their captures, which a fence on the context would break."""
+    streams = cupy.cuda.stream._BaseStream
+    begin, end = streams.begin_capture, streams.end_capture
+
+    @functools.wraps(begin)
+    def begin_capture(self: Any, *arguments: Any, **options: Any) -> Any:
+        library.stratapool_framework_capture_begins()
+        try:
+            return begin(self, *arguments, **options)
+        except BaseException:
+            library.stratapool_framework_capture_ended()
+            raise
+
+    @functools.wraps(end)
+    def end_capture(self: Any) -> Any:
+        try:
+            return end(self)
+        finally:
+            library.stratapool_framework_capture_ended()
+
+    streams.begin_capture, streams.end_capture = begin_capture, end_capture
 
 
 def record_stream(array: Any, stream: Any) -> None:

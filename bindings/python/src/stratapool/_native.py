@@ -65,6 +65,7 @@ def _load() -> ctypes.CDLL:
     except OSError:
         loaded = ctypes.CDLL(str(HOME / NAME))
     loaded.stratapool_alloc_device.argtypes = [POINTER(c_void_p), c_size_t, c_int, c_void_p]
+    loaded.stratapool_framework_alloc.argtypes = loaded.stratapool_alloc_device.argtypes
     loaded.stratapool_alloc_pinned.argtypes = [POINTER(c_void_p), c_size_t, c_int]
     loaded.stratapool_alloc_pageable.argtypes = [POINTER(c_void_p), c_size_t]
     loaded.stratapool_free_device.argtypes = [c_void_p, c_void_p]
@@ -94,17 +95,3 @@ def check(status: int) -> None:
     """Raise the exception that stands for a status."""
     if status != OK:
         raise (NoGpuError if status in (NO_DRIVER, NO_DEVICE) else Error)(last_error())
-
-
-def require_gpu() -> None:
-    """Raise unless the driver sees a device. This makes no context."""
-    count = c_int()
-    status = library.stratapool_device_count(count)
-    if status == NO_DRIVER:
-        problem = f"{last_error()}. Install NVIDIA's driver, or give this container a GPU"
-    else:
-        check(status)
-        if count.value > 0:
-            return
-        problem = "the CUDA driver sees no device. Check nvidia-smi and CUDA_VISIBLE_DEVICES"
-    raise NoGpuError(f"{problem}. To run without a GPU, catch stratapool.NoGpuError")

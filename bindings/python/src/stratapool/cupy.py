@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from . import _native
 from ._errors import Error, TooLateError
+from ._probe import driver_has_started, require_gpu
 
 __all__ = ["install", "record_stream"]
 
@@ -20,20 +20,23 @@ def install() -> None:
     global _installed
     if _installed:
         return
-    _native.require_gpu()
+    require_gpu()
     import cupy
 
     from . import _cupy_hooks
 
-    if used := cupy.get_default_memory_pool().used_bytes():
-        raise TooLateError(
-            f"CuPy's own pool has {used} bytes in use, which could not be shared. Call"
-            " stratapool.cupy.install() before making any array, or delete the arrays first"
-        )
+    # To ask CuPy's pools anything would start the driver. Until that has started, they are empty.
+    if driver_has_started():
+        if used := cupy.get_default_memory_pool().used_bytes():
+            raise TooLateError(
+                f"CuPy's own pool has {used} bytes in use, which could not be shared. Call"
+                " stratapool.cupy.install() before making any array, or delete the arrays first"
+            )
+        cupy.get_default_memory_pool().free_all_blocks()
+        cupy.get_default_pinned_memory_pool().free_all_blocks()
+    _cupy_hooks.announce_captures()
     cupy.cuda.set_allocator(_cupy_hooks.allocate_device)
     cupy.cuda.set_pinned_memory_allocator(_cupy_hooks.allocate_pinned)
-    cupy.get_default_memory_pool().free_all_blocks()
-    cupy.get_default_pinned_memory_pool().free_all_blocks()
     _installed = True
 
 

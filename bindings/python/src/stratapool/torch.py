@@ -5,12 +5,15 @@ import warnings
 
 from . import _native
 from ._errors import Error, NoGpuError, TooLateError
+from ._probe import require_gpu
 
 __all__ = ["install"]
 
 _HOOK = str(_native.HOME / "libstratapool_torch.so")
 _SETTERS = {
     "set_record_stream_fn": "stratapool_torch_record_stream",
+    "set_begin_allocate_to_pool": "stratapool_framework_capture_begins",
+    "set_end_allocate_to_pool_fn": "stratapool_framework_capture_ended",
     "set_reset_fn": "stratapool_torch_empty_cache",
     "set_memory_fraction_fn": "stratapool_torch_set_memory_fraction",
 }
@@ -42,7 +45,7 @@ def install() -> None:
     global _installed
     if _installed:
         return
-    _native.require_gpu()
+    require_gpu()
     import torch
 
     if torch.version.cuda is None:

@@ -1,6 +1,6 @@
 //! Replays a trace, and remembers what is live and what was at each residency's peak.
 
-use stratapool::{Backend, Owner, Result, Sim};
+use stratapool::{Backend, Result, Sim};
 
 use super::clock::Clock;
 use super::names::Names;
@@ -88,21 +88,14 @@ pub struct Peak {
     gone: Vec<Life>,
 }
 
-#[derive(Clone, Copy, Default)]
-pub struct Stream {
-    /// As in the trace.
-    pub handle: u64,
-    /// The handle of the stream that stands for it in the replay.
-    pub stand_in: Option<u64>,
-}
-
 pub struct History {
     pub engine: Engine<Sim>,
     pub clock: Clock,
     pub now: Moment,
     pub tags: Names,
     pub threads: Names,
-    pub streams: Vec<Stream>,
+    /// Each stream's handle in the trace.
+    pub streams: Vec<u64>,
     /// Indexed by `Residency`.
     pub kinds: [Kind; Residency::ALL.len()],
     pub refusals: Vec<Refusal>,
@@ -158,7 +151,7 @@ impl History {
     }
 
     pub fn stream_name(&self, stream: usize) -> String {
-        format!("{:#x}", self.streams[stream].handle)
+        format!("{:#x}", self.streams[stream])
     }
 
     fn allocate(&mut self, allocation: Allocation, tag: &str, origin: &Origin<'_>) -> Change {
@@ -167,14 +160,7 @@ impl History {
         let Some(block) = self.engine.block(slot) else {
             return self.refuse(size, residency, tag, false);
         };
-        let known = grown_to(&mut self.streams, stream);
-        known.handle = origin.stream;
-        if residency == Residency::Device
-            && known.stand_in.is_none()
-            && let Owner::Stream(handle) = block.allocation().owner
-        {
-            known.stand_in = Some(handle);
-        }
+        *grown_to(&mut self.streams, stream) = origin.stream;
         let life = Life {
             slot,
             size: block.len(),

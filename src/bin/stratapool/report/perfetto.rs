@@ -24,7 +24,7 @@ impl Writer {
             Change::Born(life) => {
                 self.slice(out, 'b', life, history)?;
                 let (size, pointer) = (life.size, life.pointer);
-                let stream = history.streams[life.stream].handle;
+                let stream = history.streams[life.stream];
                 write!(
                     out,
                     r#","args":{{"bytes":{size},"pointer":"{pointer:#x}","stream":"{stream:#x}","thread":"#

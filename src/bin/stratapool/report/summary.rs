@@ -195,7 +195,7 @@ fn as_traced(mut report: MemoryReport, residency: Residency, history: &History) 
     if residency == Residency::Device {
         report.by_stream = shares(&kind.by_stream, |stream| {
             let mut share = named(history.stream_name(stream));
-            let stand_in = history.streams[stream].stand_in.map(|handle| format!("{handle:#x}"));
+            let stand_in = history.engine.handles(stream).map(|it| format!("{:#x}", it.stand_in));
             if let Some(own) =
                 report.by_stream.iter().find(|own| Some(&own.name) == stand_in.as_ref())
             {
@@ -208,7 +208,7 @@ fn as_traced(mut report: MemoryReport, residency: Residency, history: &History) 
         let mut allocation = history.engine.block(life.slot)?.allocation();
         allocation.address = life.pointer;
         if let Owner::Stream(handle) = &mut allocation.owner {
-            *handle = history.streams[life.stream].handle;
+            *handle = history.streams[life.stream];
         }
         Some(allocation)
     };

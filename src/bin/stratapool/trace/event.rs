@@ -33,6 +33,8 @@ pub struct Allocation {
     pub residency: Residency,
     /// Streams are numbered from 0 in order of first appearance.
     pub stream: usize,
+    /// That stream as the trace names it.
+    pub handle: u64,
     pub line: u64,
 }
 

@@ -70,6 +70,7 @@ impl Ledger {
             size: record.size,
             residency: record.residency.unwrap_or(Residency::Device),
             stream,
+            handle: record.stream,
             line,
         };
         let tag = &record.tag;
