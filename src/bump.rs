@@ -53,6 +53,7 @@ pub(crate) struct Arena {
     origin: Figure,
     /// How often the slow path has run in the outermost scope. If never, only the cursor must rewind.
     detours: Figure,
+    /// The most that a scope has used, as far as one kept chunk could hold it.
     high_water: Figure,
     /// The bytes of all chunks.
     held: Figure,
@@ -292,7 +293,7 @@ impl Arena {
         cold.peak.publish(mark.live());
         // In one chunk, the blocks at each seam could need this much more padding.
         let seams = cold.chunks.len().saturating_sub(1) * ALIASING;
-        self.high_water.set(self.high_water.get().max(self.used() + seams));
+        self.high_water.set(self.high_water.get().max(self.used() + seams).min(MAX_KEPT));
 
         let suffices = |chunk: &Chunk| (self.high_water.get()..=MAX_KEPT).contains(&chunk.len());
         let older = cold.large_blocks.partition_point(|&placed_at| placed_at <= mark.detours);

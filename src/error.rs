@@ -5,7 +5,7 @@ use std::fmt;
 use bytesize::ByteSize;
 
 use crate::residency::Residency;
-use crate::stats::{Damage, Share, Usage};
+use crate::stats::{Damage, Headroom, Share, Usage};
 
 /// The result of this crate's fallible calls.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -113,6 +113,31 @@ pub struct OutOfMemory {
     pub at_limit: bool,
     /// Up to five who held the most, by tag and owner, the largest first.
     pub holders: Vec<Share>,
+    pub(crate) headroom: Headroom,
+}
+
+impl OutOfMemory {
+    /// What would most likely let the request succeed.
+    fn advice(&self) -> &'static str {
+        let short = self.requested_bytes.saturating_sub(self.headroom.largest_fit).max(1);
+        match self.at_limit {
+            true if self.usage.limit_bytes < Some(self.requested_bytes) => {
+                "raise the limit, or ask for less"
+            }
+            _ if self.usage.pending_bytes >= short => {
+                "queued work or a graph still holds the pending memory: synchronise, destroy unused \
+                 graphs, or set wait_at_limit"
+            }
+            _ if self.headroom.stranded >= short
+                && self.headroom.stranded > self.usage.reserved_bytes / 16 =>
+            {
+                "free the blocks that lie between the gaps, or allocate long-lived blocks first or in \
+                 a partition"
+            }
+            true => "free some blocks, raise the limit, or set wait_at_limit",
+            false => "free some blocks, or see what else is using the machine's memory",
+        }
+    }
 }
 
 impl fmt::Display for OutOfMemory {
@@ -135,7 +160,7 @@ impl fmt::Display for OutOfMemory {
         for (place, holder) in self.holders.iter().enumerate() {
             write!(f, "{} {holder}", if place == 0 { "; biggest holders:" } else { "," })?;
         }
-        Ok(())
+        write!(f, "; {}; {}", self.headroom, self.advice())
     }
 }
 

@@ -96,7 +96,10 @@ pub use buffer::{
 pub use error::{Error, OutOfMemory, Result};
 pub use heap::HeapMode;
 pub use interop::{PooledStream, global};
-pub use pool::{Builder, DeviceAllocator, HostPool, PinnedAllocator, Pool, Timer, Timing};
+pub use pool::{
+    Builder, DeviceAllocator, HostPool, Partition, PartitionGuard, PinnedAllocator, Pool, Timer,
+    Timing,
+};
 pub use report::{HeapInfo, MemoryReport, Report};
 pub use request::{Access, Request};
 pub use residency::Residency;

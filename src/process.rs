@@ -35,8 +35,14 @@ impl Drop for ExitDelay {
 pub(crate) struct ForkEpoch(u32);
 
 impl ForkEpoch {
-    /// Inherited in every process, so that one test can stand for a fork and for another rare case.
-    pub(crate) const NEVER: Self = Self(u32::MAX);
+    pub(crate) fn number(self) -> u32 {
+        self.0
+    }
+
+    #[inline(always)]
+    pub(crate) fn current_number() -> u32 {
+        FORKS.load(Ordering::Relaxed)
+    }
 
     pub(crate) fn is_in_fork(self) -> bool {
         self.0 != 0
@@ -118,4 +124,13 @@ pub(crate) fn delay_exit() -> Result<ExitDelay> {
 /// Runs a step that calls the driver, unless the process is exiting. Exit waits for it.
 pub(crate) fn before_exit<R>(step: impl FnOnce() -> R) -> Result<R> {
     delay_exit().map(|_delay| step())
+}
+
+/// Linux lets each of a thread's sleeps last 50 µs longer than was asked, unless it is told otherwise.
+pub(crate) fn sleep_precisely() {
+    // SAFETY: the call takes no pointer, and affects only this thread.
+    #[cfg(all(target_os = "linux", not(miri)))]
+    unsafe {
+        libc::prctl(libc::PR_SET_TIMERSLACK, 1 as libc::c_ulong);
+    }
 }

@@ -46,14 +46,16 @@ pub struct Request<'s> {
     pub(crate) or_pageable: bool,
     /// The number of the worker's name, or 0.
     pub(crate) worker: u32,
+    /// The number of the partition, or 0.
+    pub(crate) partition: u32,
 }
 
 impl<'s> Request<'s> {
     /// Asks for `size` bytes, aligned to 256.
     #[inline]
     pub fn new(size: usize, access: Access<'s>) -> Self {
-        let (write_combined, or_pageable) = (false, false);
-        Self { size, align: 256, access, tag: None, write_combined, or_pageable, worker: 0 }
+        let (write_combined, or_pageable, worker, partition) = (false, false, 0, 0);
+        Self { size, align: 256, access, tag: None, write_combined, or_pageable, worker, partition }
     }
 
     /// Sets the alignment: a power of two, up to 2 MiB.

@@ -72,6 +72,25 @@ impl fmt::Display for Stats {
     }
 }
 
+/// What a pool's cached memory is good for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Headroom {
+    /// Cached bytes that share a page or a segment with a block, and so serve only what fits beside it.
+    pub stranded: usize,
+    /// The largest request that would be served.
+    pub largest_fit: usize,
+}
+
+impl fmt::Display for Headroom {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [stranded, largest] = [self.stranded, self.largest_fit].map(|it| ByteSize(it as u64));
+        if self.stranded > 0 {
+            write!(f, "{stranded} of the cached memory is stranded between live blocks, and ")?;
+        }
+        write!(f, "the largest request that would fit is {largest} ({} B)", self.largest_fit)
+    }
+}
+
 /// A description of one live allocation.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]

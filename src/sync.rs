@@ -59,20 +59,25 @@ impl Backoff {
         }
     }
 
-    pub(crate) fn extended_to(&mut self, timeout: Duration) -> &mut Self {
-        self.timeout = self.timeout.max(timeout);
+    pub(crate) fn ending_after(&mut self, timeout: Duration) -> &mut Self {
+        self.timeout = timeout;
         self
     }
 
     /// Sleeps a little, or returns false if the time is up.
-    #[cfg(not(loom))]
     pub(crate) fn pause(&mut self) -> bool {
+        self.pause_with(std::thread::sleep)
+    }
+
+    /// The same, with a `sleep` that may end early.
+    #[cfg(not(loom))]
+    pub(crate) fn pause_with(&mut self, sleep: impl FnOnce(Duration)) -> bool {
         let waited = self.started.elapsed();
         let left = self.timeout.saturating_sub(waited);
         if left.is_zero() {
             return false;
         }
-        std::thread::sleep(self.pause.min(left));
+        sleep(self.pause.min(left));
         // Oversleeping then costs a small share of the wait, however long that is.
         self.pause = self.pause.max(waited / 16).min(Duration::from_millis(200));
         true
@@ -80,7 +85,7 @@ impl Backoff {
 
     /// Loom has no clock, so there a whole second of timeout buys one turn.
     #[cfg(loom)]
-    pub(crate) fn pause(&mut self) -> bool {
+    pub(crate) fn pause_with(&mut self, _: impl FnOnce(Duration)) -> bool {
         self.pause += Duration::from_secs(1);
         loom::thread::yield_now();
         self.pause < self.timeout
@@ -116,6 +121,10 @@ mod modelled {
 
         pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
             self.0.lock().unwrap()
+        }
+
+        pub(crate) fn lock_counting(&self, _: &super::AtomicUsize, _: usize) -> MutexGuard<'_, T> {
+            self.lock()
         }
 
         pub(crate) fn try_lock(&self) -> Option<MutexGuard<'_, T>> {

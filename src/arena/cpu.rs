@@ -20,7 +20,8 @@ use crate::store::WorkerName;
 
 /// One CPU worker's scratch arena, of pageable memory. It is `Send`, but not `Sync`.
 ///
-/// It holds nothing until it is first used, and then settles at one chunk of its high-water mark.
+/// It holds nothing until it is first used, and then settles at one chunk of its high-water mark, up to
+/// 4 MiB. A scope that needs more gives that back when it ends.
 ///
 /// ```
 /// use stratapool::prelude::*;

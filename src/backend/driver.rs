@@ -86,6 +86,10 @@ pub(crate) trait Driver: Any + Send + Sync {
 
     /// Names a stream of this backend, which may be another device's.
     fn identify(&self, stream: &dyn Any) -> Result<RawStream>;
+    /// A number that no other stream ever has, if the driver has those. The stream is not capturing.
+    fn stream_id(&self, _: RawStream) -> Option<u64> {
+        None
+    }
     /// Drops what may be the last reference to a stream.
     fn let_go(&self, stream: Box<dyn AnyStream>);
     /// The caller named the stream. The driver can crash if a capture there ends during this call.
@@ -209,6 +213,12 @@ pub(crate) enum Segment {
 pub(crate) trait Source: Send + Sync {
     /// No request above this can ever succeed.
     fn capacity(&self) -> usize;
+    /// Sources with the same number draw on the same memory.
+    fn origin(&self) -> usize;
+    /// How much memory is left, if that is known to be less than `bytes`.
+    fn shortage(&self, _bytes: usize) -> Option<usize> {
+        None
+    }
     /// How much address space to reserve at first.
     fn address_budget(&self) -> usize;
     /// Whether pages of this size can be mapped here. The error says why not.

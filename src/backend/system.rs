@@ -66,6 +66,10 @@ impl Source for System {
         self.capacity
     }
 
+    fn origin(&self) -> usize {
+        0
+    }
+
     /// Addresses count as memory under `ulimit -v` and `mlockall`, so the heap starts with few, and doubles them.
     fn address_budget(&self) -> usize {
         4 << 20

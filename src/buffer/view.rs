@@ -14,7 +14,7 @@ use crate::backend::Backend;
 use crate::backend::cuda::Cuda;
 use crate::copy::Side;
 use crate::error::Result;
-use crate::order::{Intent, Timeline, Tracking, Use};
+use crate::order::{Home, Intent, Tracking, Use};
 use crate::residency::Residency;
 use crate::stats::Allocation;
 use crate::sync::unmodelled::Mutex;
@@ -48,7 +48,7 @@ impl<'a> Span<'a> {
         Self { address: block.address() as u64, block, anchors: Anchors::default() }
     }
 
-    pub(crate) fn home(&self) -> &Timeline {
+    pub(crate) fn home(&self) -> &Home {
         self.block.home().expect("device memory has a home stream")
     }
 

@@ -1,9 +1,10 @@
 //! The ranges of one cache: allocated, stacked by size class, and free.
 
-use super::size_class::{CLASSES, LENGTHS, block_len, class_of};
+use super::holders::{HolderId, Holders};
+use super::size_class::{CLASSES, LENGTHS, class_of};
 use crate::error::Result;
 use crate::heap::Zone;
-use crate::policy::{SMALL, STACK_DEPTH};
+use crate::policy::{CANDIDATES, SMALL, STACK_DEPTH};
 use crate::range::{Extent, GRAIN, Placed, RangeId, Ranges};
 use crate::request::Request;
 
@@ -21,10 +22,12 @@ pub(crate) struct BlockInfo {
 /// A valid request, as a cache sees it.
 #[derive(Clone, Copy)]
 pub(crate) struct BlockSpec {
-    /// The size rounded up to its class, or to the grain.
+    /// The size, rounded up to the grain. The block may be a little longer.
     pub len: usize,
     pub align: usize,
     pub zone: Zone,
+    /// False if the caller has something else to fall back on.
+    pub may_wait: bool,
     pub info: BlockInfo,
 }
 
@@ -39,11 +42,24 @@ impl BlockInfo {
 
 impl BlockSpec {
     #[inline(always)]
-    pub(crate) fn of(request: &Request, zone: Zone) -> Result<Self> {
+    pub(crate) fn of(request: &Request) -> Result<Self> {
         request.validate()?;
-        let Request { size: requested, align, tag, worker, .. } = *request;
+        let Request { size: requested, align, tag, worker, write_combined, .. } = *request;
+        let zone = match requested {
+            _ if write_combined => Zone::Combined,
+            ..SMALL => Zone::Small,
+            _ => Zone::Main,
+        };
+        // Blocks that all ask for twice the grain would otherwise leave slivers between them.
+        let unit = if align == 2 * GRAIN { align } else { GRAIN };
         let info = BlockInfo { requested, tag, worker, transferred: false };
-        Ok(Self { len: block_len(requested), align, zone, info })
+        Ok(Self {
+            len: (requested + (unit - 1)) & !(unit - 1),
+            align,
+            zone,
+            may_wait: !request.or_pageable,
+            info,
+        })
     }
 
     /// A copy for a call that is not inlined: see [`BlockInfo::spill`].
@@ -67,9 +83,25 @@ pub(crate) struct IdleRange {
     pub zone: Zone,
 }
 
+/// Which of a cache's free ranges are wanted.
+#[derive(Clone, Copy)]
+pub(crate) enum Pick {
+    /// Those of about this length or more.
+    AtLeast(usize),
+    /// Those of large blocks. The small ones stay on their stacks.
+    Large,
+}
+
+#[derive(Clone, Copy)]
+struct Live {
+    requested: usize,
+    holder: HolderId,
+    transferred: bool,
+}
+
 /// What an allocated range is for.
 enum Role {
-    Live(BlockInfo),
+    Live(Live),
     /// Freed, and on its class's stack.
     Stacked {
         stamp: u64,
@@ -82,13 +114,14 @@ enum Role {
 struct Stack {
     top: Option<BlockId>,
     /// How many more bytes it may hold.
-    room: usize,
+    room: u32,
+    /// Whether its class has seen blocks of several lengths. New ones then have the longest, so that each
+    /// serves all. Until then they have no padding.
+    rounds_up: bool,
 }
 
-impl Stack {
-    fn empty(class: usize) -> Self {
-        Self { top: None, room: SMALL.min(STACK_DEPTH * LENGTHS[class] as usize) }
-    }
+fn capacity(class: usize) -> u32 {
+    SMALL.min(STACK_DEPTH * LENGTHS[class] as usize) as u32
 }
 
 /// Freed small blocks stay whole on a stack for each class, and serve the next requests with no
@@ -97,85 +130,118 @@ impl Stack {
 pub(super) struct Blocks {
     zones: [Ranges<Role>; Zone::ALL.len()],
     stacks: [Stack; CLASSES],
+    holders: Holders,
+    /// Free ranges that are set aside, to see whether any request needs them.
+    parked: Vec<IdleRange>,
 }
 
 impl Default for Blocks {
     fn default() -> Self {
-        Self { zones: Default::default(), stacks: std::array::from_fn(Stack::empty) }
+        let empty = |class| Stack { top: None, room: capacity(class), rounds_up: false };
+        let (zones, holders, parked) = Default::default();
+        Self { zones, stacks: std::array::from_fn(empty), holders, parked }
     }
 }
 
 impl Blocks {
-    /// A device's caches spare their top ranges, which keeps growth down. Pinned memory stops growing
-    /// early and moves pages instead, of which it would then move more.
+    /// A device's caches spare their top ranges, which keeps growth down. Pinned memory would move more
+    /// pages for it.
     pub(super) fn for_device() -> Self {
         Self { zones: Zone::ALL.map(|_| Ranges::new(true)), ..Self::default() }
     }
 
     #[inline(always)]
+    fn live_for(&mut self, info: &BlockInfo) -> Live {
+        let holder = self.holders.id_of(info.tag, info.worker);
+        Live { requested: info.requested, holder, transferred: false }
+    }
+
+    #[inline(always)]
     pub(super) fn allocate(&mut self, spec: &BlockSpec) -> Option<Placed> {
-        let BlockSpec { len, align, zone, ref info } = *spec;
-        if align <= GRAIN
-            && let Some((class, class_len)) = class_of(info.requested)
-            && class_len == len
-            && let stack = &mut self.stacks[class]
-            && let Some(BlockId { range: id, .. }) = stack.top.take_if(|top| top.zone == zone)
-        {
-            let (Extent { start, .. }, role) = self.zones[zone as usize].get_mut(&id);
-            let Role::Stacked { stamp, ref mut next } = *role else { unreachable!("on a stack") };
-            stack.top = next.take();
-            stack.room += len;
-            *role = Role::Live(info.spill());
-            return Some(Placed { id, start, stamp });
+        let live = self.live_for(&spec.info);
+        let placed = match self.pop(spec, live) {
+            Some(placed) => placed,
+            None => self.split_off(spec.len, spec.align, spec.zone, live)?,
+        };
+        self.holders.on_allocate(live.holder, live.requested, placed.len);
+        Some(placed)
+    }
+
+    #[inline(always)]
+    fn pop(&mut self, spec: &BlockSpec, live: Live) -> Option<Placed> {
+        let stack = &mut self.stacks[class_of(spec.len)?.0];
+        let top = stack.top.as_ref().filter(|top| top.zone == spec.zone)?;
+        let (Extent { start, len, .. }, role) = self.zones[spec.zone as usize].get_mut(&top.range);
+        if len < spec.len || start & (spec.align - 1) != 0 {
+            return None;
         }
-        self.split_off(len, align, zone, &info.spill())
+        let Role::Stacked { stamp, ref mut next } = *role else { unreachable!("on a stack") };
+        let id = std::mem::replace(&mut stack.top, next.take())?.range;
+        stack.room += len as u32;
+        *role = Role::Live(live);
+        Some(Placed { id, start, len, stamp })
     }
 
     #[inline(never)]
-    fn split_off(
-        &mut self,
-        len: usize,
-        align: usize,
-        zone: Zone,
-        info: &BlockInfo,
-    ) -> Option<Placed> {
-        self.zones[zone as usize].allocate(len, align, Role::Live(info.spill()))
+    fn split_off(&mut self, len: usize, align: usize, zone: Zone, live: Live) -> Option<Placed> {
+        let mut rounded = len;
+        if let Some((class, longest)) = class_of(len).filter(|_| zone != Zone::Main) {
+            self.stacks[class].rounds_up |= self.merge_top(class);
+            rounded = if self.stacks[class].rounds_up { longest } else { len };
+        }
+        let ranges = &mut self.zones[zone as usize];
+        match ranges.allocate(rounded, align, Role::Live(live)) {
+            None if rounded > len => ranges.allocate(len, align, Role::Live(live)),
+            placed => placed,
+        }
     }
 
     pub(super) fn adopt(&mut self, extent: Extent, stamp: u64, spec: &BlockSpec) -> Placed {
+        let live = self.live_for(&spec.info);
+        self.holders.on_allocate(live.holder, live.requested, spec.len);
         let ranges = &mut self.zones[spec.zone as usize];
         let block = Extent { len: spec.len, ..extent };
-        let id = ranges.insert_used(block, Role::Live(spec.info));
+        let id = ranges.insert_used(block, Role::Live(live));
         if let Some(rest) = extent.with_bounds(block.end(), extent.end()) {
             ranges.insert(rest, stamp);
         }
-        Placed { id, start: block.start, stamp }
+        Placed { id, start: block.start, len: block.len, stamp }
     }
 
     /// Makes a live block pending, and returns its extent and its size as requested.
     pub(super) fn end_life(&mut self, id: &BlockId) -> (Extent, usize) {
         let (extent, role) = self.zones[id.zone as usize].get_mut(&id.range);
-        let Role::Live(info) = std::mem::replace(role, Role::Pending) else {
+        let Role::Live(live) = std::mem::replace(role, Role::Pending) else {
             unreachable!("a block is freed once")
         };
-        (extent, info.requested)
+        self.holders.on_free(live.holder, live.requested, extent.len);
+        (extent, live.requested)
     }
 
-    /// Frees a block whose length is the usual one for `requested`.
+    /// Frees a live block. Returns its size as requested, and its length.
     #[inline(always)]
-    pub(super) fn free(&mut self, id: BlockId, requested: usize, stamp: u64) {
-        if let Some((class, len)) = class_of(requested)
+    pub(super) fn free(&mut self, id: BlockId, stamp: u64) -> (usize, usize) {
+        let (Extent { len, .. }, role) = self.zones[id.zone as usize].get_mut(&id.range);
+        let Role::Live(Live { requested, holder, .. }) = *role else {
+            unreachable!("a block is freed once")
+        };
+        self.holders.on_free(holder, requested, len);
+        if let Some((class, _)) = class_of(len)
             && let stack = &mut self.stacks[class]
-            && len <= stack.room
+            && len as u32 <= stack.room
         {
-            let (extent, role) = self.zones[id.zone as usize].get_mut(&id.range);
-            debug_assert_eq!(extent.len, len);
             *role = Role::Stacked { stamp, next: stack.top.take() };
             stack.top = Some(id);
-            stack.room -= len;
+            stack.room -= len as u32;
         } else {
             self.merge(id, stamp);
         }
+        (requested, len)
+    }
+
+    /// The range of a pending block is no longer this cache's.
+    pub(super) fn remove(&mut self, id: BlockId) {
+        self.zones[id.zone as usize].remove(id.range);
     }
 
     #[inline(never)]
@@ -183,45 +249,95 @@ impl Blocks {
         self.zones[id.zone as usize].free(id.range, stamp);
     }
 
+    /// Returns false if the stack is empty.
+    #[inline]
+    fn merge_top(&mut self, class: usize) -> bool {
+        let stack = &mut self.stacks[class];
+        let Some(id) = stack.top.take() else { return false };
+        let (extent, role) = self.zones[id.zone as usize].get_mut(&id.range);
+        let Role::Stacked { stamp, ref mut next } = *role else { unreachable!("on a stack") };
+        stack.top = next.take();
+        stack.room += extent.len as u32;
+        self.merge(id, stamp);
+        true
+    }
+
     pub(super) fn merge_stacks(&mut self) {
-        for class in 0..CLASSES {
-            let mut top = std::mem::replace(&mut self.stacks[class], Stack::empty(class)).top;
-            while let Some(id) = top {
-                let (_, role) = self.zones[id.zone as usize].get_mut(&id.range);
-                let Role::Stacked { stamp, ref mut next } = *role else {
-                    unreachable!("on a stack")
-                };
-                top = next.take();
-                self.merge(id, stamp);
+        (0..CLASSES).for_each(|class| while self.merge_top(class) {});
+    }
+
+    fn stacked_bytes(&self) -> usize {
+        (0..CLASSES).map(|class| (capacity(class) - self.stacks[class].room) as usize).sum()
+    }
+
+    pub(super) fn idle_bytes(&self) -> usize {
+        let parked: usize = self.parked.iter().map(|range| range.extent.len).sum();
+        self.stacked_bytes() + parked + self.zones.iter().map(Ranges::free_bytes).sum::<usize>()
+    }
+
+    /// Puts in view all the free ranges that `pick` could mean. Returns their zones and least length.
+    fn prepare(&mut self, pick: Pick) -> (&'static [Zone], usize) {
+        self.unpark();
+        match pick {
+            Pick::Large => (&[Zone::Main], 0),
+            Pick::AtLeast(len) => {
+                self.merge_stacks();
+                (&Zone::ALL, len)
             }
         }
     }
 
-    fn stacked_bytes(&self) -> usize {
-        (0..CLASSES).map(|class| Stack::empty(class).room - self.stacks[class].room).sum()
+    pub(super) fn idle_ranges(&mut self, pick: Pick) -> impl Iterator<Item = IdleRange> {
+        let ((zones, min_len), all) = (self.prepare(pick), &self.zones);
+        zones.iter().flat_map(move |&zone| in_zone(zone, all[zone as usize].free_ranges(min_len)))
     }
 
-    pub(super) fn idle_bytes(&self) -> usize {
-        self.stacked_bytes() + self.zones.iter().map(Ranges::free_bytes).sum::<usize>()
-    }
-
-    /// Those of about `min_len` or more.
-    pub(super) fn idle_ranges(&mut self, min_len: usize) -> impl Iterator<Item = IdleRange> {
-        self.merge_stacks();
-        let zones = Zone::ALL.into_iter().zip(&self.zones);
-        zones.flat_map(move |(zone, ranges)| in_zone(zone, ranges.free_ranges(min_len)))
-    }
-
-    pub(super) fn drain(&mut self, min_len: usize, up_to: u64) -> Vec<IdleRange> {
-        self.merge_stacks();
-        let zones = Zone::ALL.into_iter().zip(&mut self.zones);
-        zones
-            .flat_map(|(zone, ranges)| in_zone(zone, ranges.drain(min_len, |s| s <= up_to)))
-            .collect()
+    pub(super) fn drain(&mut self, pick: Pick, up_to: u64) -> Vec<IdleRange> {
+        let (zones, min_len) = self.prepare(pick);
+        let drain = |&zone: &Zone| {
+            in_zone(zone, self.zones[zone as usize].drain(min_len, |stamp| stamp <= up_to))
+        };
+        zones.iter().flat_map(drain).collect()
     }
 
     pub(super) fn drain_edges(&mut self, zone: Zone, up_to: u64) -> Vec<IdleRange> {
         in_zone(zone, self.zones[zone as usize].drain_edges(|stamp| stamp <= up_to)).collect()
+    }
+
+    pub(super) fn drain_longest_edges(&mut self, zone: Zone) -> Vec<IdleRange> {
+        self.unpark();
+        in_zone(zone, self.zones[zone as usize].drain_longest_edges(CANDIDATES)).collect()
+    }
+
+    pub(super) fn longest_idle(&self) -> usize {
+        self.zones.iter().map(Ranges::longest).max().unwrap_or(0)
+    }
+
+    /// Sets the picked ranges aside, and returns those that were so already, as far as stamp `up_to`.
+    pub(super) fn park(&mut self, pick: Pick, up_to: u64) -> Vec<IdleRange> {
+        let stale = self.parked.extract_if(.., |range| range.stamp <= up_to).collect();
+        let still_busy = std::mem::take(&mut self.parked);
+        self.parked = self.drain(pick, u64::MAX);
+        self.parked.extend(still_busy);
+        stale
+    }
+
+    pub(super) fn parked(&self) -> &[IdleRange] {
+        &self.parked
+    }
+
+    fn unpark(&mut self) {
+        std::mem::take(&mut self.parked).into_iter().for_each(|range| self.insert(range));
+    }
+
+    /// Brings back just enough of a parked range for a block. If none is long enough, all come back.
+    pub(super) fn unpark_for(&mut self, spec: &BlockSpec) {
+        let len = spec.len + spec.align.saturating_sub(GRAIN);
+        let has_more = |range: &&mut IdleRange| range.zone == spec.zone && range.extent.len > len;
+        let Some(range) = self.parked.iter_mut().find(has_more) else { return self.unpark() };
+        let front = IdleRange { extent: Extent { len, ..range.extent }, ..*range };
+        (range.extent.start, range.extent.len) = (front.extent.end(), range.extent.len - len);
+        self.insert(front);
     }
 
     pub(super) fn insert(&mut self, IdleRange { extent, stamp, zone }: IdleRange) {
@@ -233,19 +349,29 @@ impl Blocks {
     }
 
     /// `None` unless the block is live.
-    pub(super) fn get(&mut self, id: &BlockId) -> Option<(Extent, &mut BlockInfo)> {
+    pub(super) fn get(&mut self, id: &BlockId) -> Option<(Extent, BlockInfo)> {
+        let (extent, role) = self.zones[id.zone as usize].get_mut(&id.range);
+        if_live(&self.holders, (extent, role))
+    }
+
+    /// Returns whether it is the live block's first.
+    pub(super) fn on_transfer(&mut self, id: &BlockId) -> bool {
         match self.zones[id.zone as usize].get_mut(&id.range) {
-            (extent, Role::Live(info)) => Some((extent, info)),
-            _ => None,
+            (_, Role::Live(live)) => !std::mem::replace(&mut live.transferred, true),
+            _ => false,
         }
     }
 
     pub(super) fn live_at(&mut self, address: usize) -> Option<(Extent, BlockInfo)> {
-        self.zones.iter_mut().find_map(|ranges| ranges.used_at(address)).and_then(if_live)
+        if_live(&self.holders, self.zones.iter_mut().find_map(|ranges| ranges.used_at(address))?)
     }
 
     pub(super) fn live(&self) -> impl Iterator<Item = (Extent, BlockInfo)> {
-        self.zones.iter().flat_map(Ranges::used).filter_map(if_live)
+        self.zones.iter().flat_map(Ranges::used).filter_map(|used| if_live(&self.holders, used))
+    }
+
+    pub(super) fn holders(&self) -> &Holders {
+        &self.holders
     }
 
     /// Panics unless the stacks count just the blocks that are on them. Returns every range.
@@ -254,12 +380,15 @@ impl Blocks {
         let stacked = used().filter(|(_, role)| matches!(role, Role::Stacked { .. }));
         assert_eq!(stacked.map(|(extent, _)| extent.len).sum::<usize>(), self.stacked_bytes());
         let free = self.zones.iter().flat_map(|ranges| ranges.free_ranges(0));
-        used().map(|(extent, _)| extent).chain(free.map(|(extent, _)| extent)).collect()
+        let idle = free.map(|(extent, _)| extent).chain(self.parked.iter().map(|it| it.extent));
+        used().map(|(extent, _)| extent).chain(idle).collect()
     }
 }
 
-fn if_live((extent, role): (Extent, &Role)) -> Option<(Extent, BlockInfo)> {
-    if let Role::Live(info) = role { Some((extent, *info)) } else { None }
+fn if_live(holders: &Holders, (extent, role): (Extent, &Role)) -> Option<(Extent, BlockInfo)> {
+    let &Role::Live(Live { requested, holder, transferred }) = role else { return None };
+    let holder = holders.get(holder);
+    Some((extent, BlockInfo { requested, tag: holder.tag, worker: holder.worker, transferred }))
 }
 
 fn in_zone(

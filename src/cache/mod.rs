@@ -5,6 +5,9 @@
 #![forbid(unsafe_code)]
 
 mod blocks;
+mod holders;
+mod inbox;
+mod key;
 mod peak;
 mod pending;
 mod size_class;
@@ -13,29 +16,44 @@ mod table;
 
 use std::sync::Arc;
 
-pub(crate) use blocks::{BlockId, BlockInfo, BlockSpec, IdleRange};
+pub(crate) use blocks::{BlockId, BlockInfo, BlockSpec, IdleRange, Pick};
+pub(crate) use key::Key;
 pub(crate) use peak::{PeakTotals, PeakTracker};
 pub(crate) use pending::{FreedBlock, PendingBlock};
-pub(crate) use size_class::block_len;
-pub(crate) use state::{CacheState, KeepAlive, Key, Spare};
+pub(crate) use state::{CacheState, KeepAlive, Spare};
 pub(crate) use table::{Slot, Table};
 
-use crate::order::{Milestone, Need, Timeline, Wait};
+use crate::order::{Home, Milestone, Need, Wait};
+use crate::policy::POLL_EVERY;
 use crate::sync::{SpinGuard, SpinLock};
+use inbox::Inbox;
 
 /// The lock is never held across a driver call. To drop a fence can be one, so the methods here drop
 /// those after they have unlocked.
-pub(crate) struct Cache(SpinLock<CacheState>);
+#[repr(C, align(64))]
+pub(crate) struct Cache {
+    state: SpinLock<CacheState>,
+    inbox: Inbox,
+}
 
 impl Cache {
-    #[inline(always)]
+    /// The state, with every free that was posted.
+    #[inline]
     pub(crate) fn lock(&self) -> SpinGuard<'_, CacheState> {
-        self.0.lock()
+        let mut state = self.state.lock();
+        self.inbox.deliver_all(&mut state);
+        state
     }
 
     /// `None` for a thread's cache, or a vacant one.
-    pub(crate) fn timeline(&self) -> Option<Arc<Timeline>> {
-        self.lock().timeline().cloned()
+    pub(crate) fn home(&self) -> Option<Arc<Home>> {
+        self.lock().home().cloned()
+    }
+
+    /// The store has ended. If the cache still has handles, the last of them gets what `keep_alive` makes.
+    pub(crate) fn close(&self, keep_alive: impl FnOnce() -> KeepAlive) {
+        self.inbox.close();
+        self.lock().on_store_closed(keep_alive);
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {
@@ -43,6 +61,9 @@ impl Cache {
     }
 
     pub(crate) fn free(&self, block: FreedBlock) {
+        if !block.waits.is_empty() {
+            self.poll_if_due();
+        }
         let _unwanted = self.lock().free_after_waits(block);
     }
 
@@ -54,11 +75,28 @@ impl Cache {
     /// Frees the pending blocks whose waits are over. Under pressure it asks about each, and
     /// otherwise only until one of each queue is still busy.
     pub(crate) fn poll_pending(&self, need: Need) {
+        self.poll(need, usize::MAX);
+    }
+
+    /// The same within a bounded time. Returns whether there may be more to free.
+    pub(crate) fn poll_briefly(&self) -> bool {
+        self.poll(Need::AvoidGrowth, 4 * POLL_EVERY)
+    }
+
+    /// Before a free that will be pending, so that finished blocks and their events do not pile up.
+    pub(crate) fn poll_if_due(&self) {
+        let is_due = self.lock().pending().is_poll_due();
+        is_due.then(|| self.poll_briefly());
+    }
+
+    fn poll(&self, need: Need, mut most: usize) -> bool {
         let mut requeued = Vec::new();
         let mut cursor = Some((0, 0));
         // The last queue whose stream's place has been found.
         let mut scouted = None;
-        while let Some((ticket, waits)) = cursor.and_then(|from| self.lock().pending().peek(from)) {
+        while most > 0
+            && let Some((ticket, waits)) = cursor.and_then(|from| self.lock().pending().peek(from))
+        {
             let was_unfenced = waits.iter().any(|wait| matches!(wait, Wait::Stream(_)));
             let before = waits.len();
             let waits: Vec<Wait> = waits.into_iter().filter_map(|wait| wait.poll(need)).collect();
@@ -70,7 +108,8 @@ impl Cache {
                 Some((queue, place + 1))
             };
             if waits.is_empty() {
-                let _unwanted = self.lock().on_waits_over(ticket);
+                let unwanted = self.lock().on_waits_over(ticket);
+                most = most.saturating_sub(unwanted.len());
                 if scouted != Some(queue) {
                     let ahead = self.lock().pending().milestones_after(ticket);
                     let unreached = Milestone::scout(&ahead);
@@ -84,5 +123,6 @@ impl Cache {
         for (ticket, waits) in requeued {
             let _unwanted = self.lock().on_waits_changed(ticket, waits);
         }
+        most == 0
     }
 }

@@ -8,12 +8,26 @@ use crate::sync::{AtomicUsize, Ordering};
 
 /// The sum of what a store's trackers have published, and the highest total that any has seen.
 #[derive(Default)]
-pub(crate) struct PeakTotals(CachePadded<(AtomicUsize, AtomicUsize)>);
+pub(crate) struct PeakTotals(CachePadded<(AtomicUsize, AtomicUsize)>, Option<Arc<Self>>);
 
 impl PeakTotals {
+    /// The totals of a partition, which count towards those of its store too.
+    pub(crate) fn within(whole: Arc<Self>) -> Self {
+        Self(CachePadded::default(), Some(whole))
+    }
+
     #[inline]
     pub(crate) fn peak(&self) -> usize {
         self.0.1.load(Ordering::Relaxed)
+    }
+
+    /// What the peak would be with `more` live bytes.
+    pub(crate) fn peak_with(&self, more: usize) -> usize {
+        self.peak().max(self.0.0.load(Ordering::Relaxed) + more)
+    }
+
+    pub(crate) fn reset(&self) {
+        self.0.1.store(self.0.0.load(Ordering::Relaxed), Ordering::Relaxed);
     }
 
     /// Raises the peak, if the published bytes and `unpublished` more exceed it.
@@ -72,14 +86,17 @@ impl PeakTracker {
     }
 
     fn report(&mut self, live: usize, published: usize) {
-        let (sum, peak) = &*self.totals.0;
         let change = published.wrapping_sub(std::mem::replace(&mut self.published, published));
-        let sum = match change {
-            0 => sum.load(Ordering::Relaxed),
-            _ => sum.fetch_add(change, Ordering::Relaxed).wrapping_add(change),
-        };
-        self.totals.raise_peak(sum - published + live);
+        let mut headroom = Self::STEP;
+        for totals in std::iter::successors(Some(&self.totals), |totals| totals.1.as_ref()) {
+            let sum = match change {
+                0 => totals.0.0.load(Ordering::Relaxed),
+                _ => totals.0.0.fetch_add(change, Ordering::Relaxed).wrapping_add(change),
+            };
+            totals.raise_peak(sum - published + live);
+            headroom = headroom.min(totals.peak().saturating_sub(sum));
+        }
         self.low = published.saturating_sub(Self::STEP);
-        self.high = published + peak.load(Ordering::Relaxed).saturating_sub(sum).min(Self::STEP);
+        self.high = published + headroom;
     }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::blocks::BlockId;
 use crate::order::{Milestone, Wait};
+use crate::policy::POLL_EVERY;
 use crate::range::Extent;
 
 /// How many blocks one query may answer for. A fence that has not passed costs a query too.
@@ -41,6 +42,8 @@ impl FreedBlock {
 pub(super) struct Pending {
     blocks: BTreeMap<Ticket, PendingBlock>,
     issued: u64,
+    /// What that was at the last poll.
+    polled: u64,
     bytes: usize,
     quarantined_bytes: usize,
 }
@@ -52,6 +55,25 @@ impl Pending {
 
     pub(super) fn quarantined_bytes(&self) -> usize {
         self.quarantined_bytes
+    }
+
+    /// Whether so many blocks have come since the last yes that a free should poll them.
+    pub(super) fn is_poll_due(&mut self) -> bool {
+        let is_due =
+            self.blocks.len() >= POLL_EVERY && self.issued - self.polled >= POLL_EVERY as u64;
+        self.polled = if is_due { self.issued } else { self.polled };
+        is_due
+    }
+
+    /// Takes the oldest blocks that a stream could be made to wait for, as far as stamp `up_to`.
+    pub(super) fn take_fenced(&mut self, count: usize, up_to: u64) -> Vec<PendingBlock> {
+        let is_fenced = |block: &PendingBlock| {
+            block.stamp <= up_to && block.waits.iter().all(|wait| matches!(wait, Wait::Fence(..)))
+        };
+        let fenced = self.blocks.iter().filter(|(_, block)| is_fenced(block));
+        let mut tickets: Vec<Ticket> = fenced.map(|(&ticket, _)| ticket).collect();
+        tickets.sort_unstable_by_key(|&(_, place)| place);
+        tickets.into_iter().take(count).filter_map(|ticket| self.take(ticket)).collect()
     }
 
     /// Returns the waits of a block that goes into quarantine, to be dropped outside the cache's lock.

@@ -8,7 +8,7 @@ use crate::range::GRAIN;
 const LARGEST: usize = 256 << 10;
 pub(super) const CLASSES: usize = 64;
 
-/// The length of each class's blocks.
+/// The longest length in each class.
 pub(super) const LENGTHS: [u32; CLASSES] = {
     let (mut lengths, mut class, mut len) = ([0; CLASSES], 0, 0_u32);
     while class < CLASSES {
@@ -30,18 +30,12 @@ const BY_LAST_GRAIN: [u8; LARGEST / GRAIN] = {
     classes
 };
 
-/// The class of a size, and the length of its blocks.
+/// The class of a size, and the longest length in it.
 #[inline(always)]
 pub(super) fn class_of(size: usize) -> Option<(usize, usize)> {
     // The remainder only spares the callers a bounds check.
     let class = usize::from(*BY_LAST_GRAIN.get(size.wrapping_sub(1) / GRAIN)?) % CLASSES;
     Some((class, LENGTHS[class] as usize))
-}
-
-/// The length of the block for any valid size.
-#[inline(always)]
-pub(crate) fn block_len(size: usize) -> usize {
-    class_of(size).map_or_else(|| (size + (GRAIN - 1)) & !(GRAIN - 1), |(_, len)| len)
 }
 
 #[cfg(test)]
@@ -58,8 +52,8 @@ mod tests {
             last = (class, len);
         }
         assert_eq!(
-            (last, block_len(0), block_len(LARGEST + 1)),
-            ((CLASSES - 1, LARGEST), 0, LARGEST + GRAIN)
+            (last, class_of(0), class_of(LARGEST + 1)),
+            ((CLASSES - 1, LARGEST), None, None)
         );
     }
 }

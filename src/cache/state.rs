@@ -3,37 +3,17 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use super::blocks::{BlockId, BlockInfo, BlockSpec, Blocks, IdleRange};
+use super::blocks::{BlockId, BlockInfo, BlockSpec, Blocks, IdleRange, Pick};
+use super::holders::Holder;
+use super::key::Key;
 use super::peak::{PeakTotals, PeakTracker};
 use super::pending::{FreedBlock, Pending, PendingBlock, Ticket};
-use super::size_class::block_len;
-use crate::backend::StreamKey;
 use crate::heap::Zone;
-use crate::order::{CLEAN, Timeline, Wait};
-use crate::policy::{Candidate, Obstacles, Unfenced};
+use crate::order::{CLEAN, Home, Wait};
+use crate::policy::{Candidate, KEPT, Obstacles};
 use crate::range::{Extent, Placed};
 use crate::stats::Usage;
 use crate::thread::ThreadId;
-
-/// Whom a cache serves.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Key(StreamKey, u64);
-
-impl Key {
-    pub(crate) const VACANT: Self = Self([u64::MAX; 2], 0);
-
-    #[inline]
-    pub(crate) fn new(stream: StreamKey, capture: Option<u64>) -> Self {
-        Self(stream, capture.map_or(0, |id| id + 1))
-    }
-
-    /// Never 0.
-    #[inline]
-    pub(super) fn hash(self) -> u64 {
-        let mixed = self.0[0] ^ self.0[1].rotate_left(20) ^ self.1.rotate_left(40);
-        mixed.wrapping_mul(0x9E37_79B9_7F4A_7C15) | 1
-    }
-}
 
 /// Whatever must last as long as a cache has handles.
 pub(crate) type KeepAlive = Box<dyn Any + Send>;
@@ -44,18 +24,29 @@ pub(crate) type KeepAlive = Box<dyn Any + Send>;
 pub(crate) struct CacheState {
     key: Key,
     /// It changes only while `handles` is 0.
-    timeline: Option<Arc<Timeline>>,
+    home: Option<Arc<Home>>,
     /// How many blocks point here, empty ones included.
     handles: usize,
     counts: Counts,
     keep_alive: Option<KeepAlive>,
+    /// Frees that other threads have posted. `None` until one has.
+    pub(super) arrivals: Option<Box<Arrivals>>,
     blocks: Blocks,
     activity: Activity,
     pending: Pending,
     withheld_bytes: usize,
 }
 
+/// What has been taken out of a cache's inbox.
+#[derive(Default)]
+pub(super) struct Arrivals {
+    /// Each block, and its stamp. It is live until it is taken from here.
+    pub blocks: Vec<(BlockId, u64)>,
+    pub requests: u32,
+}
+
 struct Counts {
+    blocks: usize,
     live: usize,
     padding: usize,
     total_requested: u64,
@@ -67,12 +58,14 @@ struct Counts {
 struct Activity {
     /// The thread that last missed here.
     user: Option<ThreadId>,
-    /// Whether other threads had blocks here then.
-    is_shared: bool,
+    /// Whether the store lists the cache among those that may have memory to spare.
+    is_listed: bool,
     /// How many requests are missing here now.
     misses: usize,
     /// `total_requested`, when another cache last looked for spare memory here.
     last_seen: u64,
+    /// The same, when idle memory was last aged.
+    last_aged: u64,
     /// How much of `total_requested` was for the cache's earlier streams.
     requested_before: u64,
 }
@@ -85,11 +78,13 @@ pub(crate) struct Spare {
     pub min_len: usize,
     pub user: Option<ThreadId>,
     pub total_requested: u64,
+    pub is_abandoned: bool,
 }
 
 impl Counts {
     #[inline(always)]
     fn on_allocate(&mut self, requested: usize, len: usize) {
+        self.blocks += 1;
         self.live += requested;
         self.padding += len - requested;
         self.total_requested = self.total_requested.wrapping_add(requested as u64);
@@ -98,6 +93,7 @@ impl Counts {
 
     #[inline(always)]
     fn on_free(&mut self, requested: usize, len: usize) {
+        self.blocks -= 1;
         self.live -= requested;
         self.padding -= len - requested;
         self.peak.on_fall(self.live);
@@ -110,10 +106,11 @@ impl CacheState {
         let peak = PeakTracker::new(totals);
         Self {
             key: Key::VACANT,
-            timeline: None,
+            home: None,
             handles: 0,
-            counts: Counts { live: 0, padding: 0, total_requested: 0, peak },
+            counts: Counts { blocks: 0, live: 0, padding: 0, total_requested: 0, peak },
             keep_alive: None,
+            arrivals: None,
             blocks: Blocks::default(),
             activity: Activity::default(),
             pending: Pending::default(),
@@ -121,10 +118,11 @@ impl CacheState {
         }
     }
 
-    pub(super) fn bind(&mut self, key: Key, timeline: Option<Arc<Timeline>>) {
+    pub(super) fn bind(&mut self, key: Key, home: Option<Arc<Home>>, totals: Arc<PeakTotals>) {
         self.key = key;
-        self.blocks = if timeline.is_some() { Blocks::for_device() } else { Blocks::default() };
-        self.timeline = timeline;
+        self.blocks = if home.is_some() { Blocks::for_device() } else { Blocks::default() };
+        self.home = home;
+        self.counts.peak = PeakTracker::new(totals);
         self.activity =
             Activity { requested_before: self.counts.total_requested, ..Activity::default() };
     }
@@ -136,11 +134,11 @@ impl CacheState {
 
     /// `pending` stays, since a poll that is under way may hold a ticket, which must not come to mean
     /// another block.
-    pub(super) fn vacate(&mut self) -> Option<Arc<Timeline>> {
+    pub(super) fn vacate(&mut self) -> Option<Arc<Home>> {
         self.key = Key::VACANT;
         self.blocks = Blocks::default();
         self.counts.peak.publish(0);
-        self.timeline.take()
+        self.home.take()
     }
 
     #[inline(always)]
@@ -149,16 +147,26 @@ impl CacheState {
     }
 
     #[inline(always)]
-    pub(crate) fn timeline(&self) -> Option<&Arc<Timeline>> {
-        self.timeline.as_ref()
+    pub(crate) fn home(&self) -> Option<&Arc<Home>> {
+        self.home.as_ref()
+    }
+
+    /// A cache can be retired and bound again whenever its lock is let go.
+    pub(crate) fn still_has(&self, home: Option<&Arc<Home>>) -> bool {
+        self.home().map(Arc::as_ptr) == home.map(Arc::as_ptr)
     }
 
     pub(crate) fn is_held_by_graph(&self) -> bool {
-        self.timeline.as_ref().is_some_and(|timeline| timeline.is_held_by_graph())
+        self.home.as_ref().is_some_and(|home| home.is_held_by_graph())
     }
 
     pub(crate) fn is_wanted(&self) -> bool {
-        self.timeline.as_ref().is_some_and(|timeline| timeline.is_wanted())
+        self.home.as_ref().is_some_and(|home| home.timeline.is_wanted())
+    }
+
+    /// Whether its free ranges could serve other caches now.
+    pub(crate) fn is_within_reach(&self) -> bool {
+        !self.is_held_by_graph() && !self.is_wanted()
     }
 
     #[inline(always)]
@@ -183,13 +191,18 @@ impl CacheState {
     #[inline(always)]
     pub(crate) fn allocate(&mut self, spec: &BlockSpec) -> Option<Placed> {
         let placed = self.blocks.allocate(spec)?;
-        self.counts.on_allocate(spec.info.requested, spec.len);
+        self.counts.on_allocate(spec.info.requested, placed.len);
         Some(placed)
     }
 
     pub(crate) fn merge_and_allocate(&mut self, spec: &BlockSpec) -> Option<Placed> {
-        self.blocks.merge_stacks();
-        self.allocate(spec)
+        if spec.zone != Zone::Main || self.home.is_none() {
+            self.blocks.merge_stacks();
+        }
+        self.allocate(spec).or_else(|| {
+            self.blocks.unpark_for(spec);
+            self.allocate(spec)
+        })
     }
 
     /// Takes in new memory, and allocates the block at its start.
@@ -210,22 +223,21 @@ impl CacheState {
         self.allocate(spec)
     }
 
-    /// Frees a block that waits for nothing, and whose length is the usual one for `requested`.
+    /// Frees a block that waits for nothing.
     #[inline(always)]
-    pub(crate) fn free(&mut self, id: BlockId, requested: usize, stamp: u64) {
-        self.blocks.free(id, requested, stamp);
-        self.counts.on_free(requested, block_len(requested));
+    pub(crate) fn free(&mut self, id: BlockId, stamp: u64) {
+        let (requested, len) = self.blocks.free(id, stamp);
+        self.counts.on_free(requested, len);
     }
 
     /// Frees any block.
     pub(crate) fn free_after_waits(&mut self, freed: FreedBlock) -> Vec<Wait> {
-        let (extent, requested) = self.blocks.end_life(&freed.id);
-        if freed.waits.is_empty() && extent.len == block_len(requested) {
-            self.free(freed.id, requested, freed.stamp);
+        if freed.waits.is_empty() {
+            self.free(freed.id, freed.stamp);
             return Vec::new();
         }
-        self.counts.on_free(requested, extent.len);
-        self.merge_or_queue(freed.at(extent))
+        let block = self.withhold(freed);
+        self.release(block)
     }
 
     /// Ends a block's life, and leaves its range with the caller. Meanwhile it counts as pending.
@@ -238,10 +250,6 @@ impl CacheState {
 
     pub(super) fn release(&mut self, block: PendingBlock) -> Vec<Wait> {
         self.withheld_bytes -= block.extent.len;
-        self.merge_or_queue(block)
-    }
-
-    fn merge_or_queue(&mut self, block: PendingBlock) -> Vec<Wait> {
         if !block.waits.is_empty() {
             return self.pending.push(block);
         }
@@ -249,8 +257,24 @@ impl CacheState {
         Vec::new()
     }
 
-    pub(super) fn pending(&self) -> &Pending {
-        &self.pending
+    /// Withholds up to `count` pending blocks that wait only for fences, as far as stamp `up_to`.
+    pub(crate) fn withhold_fenced(&mut self, count: usize, up_to: u64) -> Vec<PendingBlock> {
+        let blocks = self.pending.take_fenced(count, up_to);
+        self.withheld_bytes += blocks.iter().map(|block| block.extent.len).sum::<usize>();
+        blocks
+    }
+
+    /// The range of a withheld block leaves the cache. Returns its waits too.
+    pub(crate) fn give_away(&mut self, block: PendingBlock) -> (IdleRange, Vec<Wait>) {
+        let PendingBlock { id, extent, stamp, waits } = block;
+        let range = IdleRange { extent, stamp, zone: id.zone };
+        self.withheld_bytes -= extent.len;
+        self.blocks.remove(id);
+        (range, waits)
+    }
+
+    pub(super) fn pending(&mut self) -> &mut Pending {
+        &mut self.pending
     }
 
     pub(super) fn on_waits_over(&mut self, ticket: Ticket) -> Vec<Vec<Wait>> {
@@ -271,50 +295,57 @@ impl CacheState {
 
     /// Returns whether it is the block's first.
     pub(crate) fn on_transfer(&mut self, id: &BlockId) -> bool {
-        self.blocks.get(id).is_some_and(|(_, info)| !std::mem::replace(&mut info.transferred, true))
+        self.blocks.on_transfer(id)
     }
 }
 
 /// Misses, and the memory that others take.
 impl CacheState {
     pub(crate) fn on_miss_begun(&mut self) {
-        let Activity { user, is_shared, misses, .. } = &mut self.activity;
-        *is_shared = self.counts.live > 0 && (*is_shared || *user != Some(ThreadId::current()));
-        *user = Some(ThreadId::current());
-        *misses += 1;
+        self.activity.user = Some(ThreadId::current());
+        self.activity.misses += 1;
     }
 
-    pub(crate) fn on_miss_ended(&mut self) {
+    /// Returns whether the store should now list the cache.
+    pub(crate) fn on_miss_ended(&mut self) -> bool {
         self.activity.misses -= 1;
+        let is_new = !self.activity.is_listed && !self.holds_little();
+        self.activity.is_listed |= is_new;
+        is_new
     }
 
-    pub(crate) fn on_looked_at(&mut self) {
-        self.activity.last_seen = self.counts.total_requested;
+    pub(crate) fn holds_little(&self) -> bool {
+        self.counts.live <= KEPT
+            && self.counts.live + self.counts.padding + self.unused_bytes() <= KEPT
     }
 
-    pub(crate) fn spare(&mut self) -> Option<Spare> {
+    pub(crate) fn on_unlisted(&mut self) {
+        self.activity.is_listed = false;
+    }
+
+    /// What another cache that is short of memory may have.
+    pub(crate) fn spare(&mut self, is_abandoned: bool) -> Option<Spare> {
         let Counts { live, total_requested, .. } = self.counts;
-        let Activity { user, misses, last_seen, .. } = self.activity;
-        let is_active = total_requested != last_seen;
+        let Activity { user, misses, .. } = self.activity;
+        let is_active =
+            std::mem::replace(&mut self.activity.last_seen, total_requested) != total_requested;
         let candidate = Candidate { live, unused: self.unused_bytes(), is_active };
-        let min_len = candidate.shortest_spare_range()?;
+        let min_len = if is_abandoned { 0 } else { candidate.shortest_spare_range()? };
         if misses > 0 || self.is_held_by_graph() {
             return None;
         }
-        let idle: usize = self.blocks.idle_ranges(min_len).map(|range| range.extent.len).sum();
+        let ranges = self.blocks.idle_ranges(Pick::AtLeast(min_len));
+        let idle: usize = ranges.map(|range| range.extent.len).sum();
         let bytes = idle + self.pending_bytes();
-        (bytes > 0).then_some(Spare { bytes, min_len, user, total_requested })
+        (bytes > 0).then_some(Spare { bytes, min_len, user, total_requested, is_abandoned })
     }
 
-    /// Adds what this cache puts in the way of a request that the cache `asking` makes on this thread.
+    /// Adds what this cache puts in the way of a request of the cache `asking`.
     pub(crate) fn add_obstacles(&self, asking: Key, obstacles: &mut Obstacles) {
         let live = self.counts.live + self.counts.padding;
         let lost = self.pending.quarantined_bytes();
-        let is_own = self.activity.user == Some(ThreadId::current()) && !self.activity.is_shared;
         let is_in_graph = self.is_held_by_graph() && self.key != asking;
-        obstacles.own += lost + if is_own { live } else { 0 };
         obstacles.lasting += lost + live + if is_in_graph { self.blocks.idle_bytes() } else { 0 };
-        obstacles.pending += self.pending_bytes() - lost;
         obstacles.awaits_a_thread |= self.is_wanted();
     }
 
@@ -323,24 +354,37 @@ impl CacheState {
         self.pending_bytes() > self.pending.quarantined_bytes()
     }
 
-    /// The highest stamp of the free ranges of about `min_len` or more.
-    pub(crate) fn newest_stamp(&mut self, min_len: usize) -> Option<u64> {
-        self.blocks.idle_ranges(min_len).map(|range| range.stamp).max()
+    pub(crate) fn idle_ranges(&mut self, pick: Pick) -> impl Iterator<Item = IdleRange> {
+        self.blocks.idle_ranges(pick)
     }
 
-    /// The free ranges of about `min_len` or more whose stamps are above `fenced`.
-    pub(crate) fn unfenced(&mut self, min_len: usize, fenced: u64) -> Unfenced {
-        let mut bytes = Unfenced::default();
-        for range in self.blocks.idle_ranges(min_len).filter(|range| range.stamp > fenced) {
-            *if range.zone == Zone::Small { &mut bytes.small } else { &mut bytes.large } +=
-                range.extent.len;
-        }
-        bytes
+    pub(crate) fn longest_idle(&self) -> usize {
+        self.blocks.longest_idle()
     }
 
-    /// Takes off the free ranges of about `min_len` or more whose stamps are at most `up_to`.
-    pub(crate) fn drain(&mut self, min_len: usize, up_to: u64) -> Vec<IdleRange> {
-        self.blocks.drain(min_len, up_to)
+    /// Takes off the picked ranges whose stamps are at most `up_to`.
+    pub(crate) fn drain(&mut self, pick: Pick, up_to: u64) -> Vec<IdleRange> {
+        self.blocks.drain(pick, up_to)
+    }
+
+    /// Takes off the longest free ranges of one zone that other memory could extend.
+    pub(crate) fn drain_longest_edges(&mut self, zone: Zone) -> Vec<IdleRange> {
+        self.blocks.drain_longest_edges(zone)
+    }
+
+    /// Takes off the ranges that no request has needed since the last call, as far as stamp `up_to`. A
+    /// cache that is in use gives only those of `min_len` or more.
+    pub(crate) fn age(&mut self, min_len: usize, up_to: u64) -> Vec<IdleRange> {
+        let total = self.counts.total_requested;
+        let is_active = std::mem::replace(&mut self.activity.last_aged, total) != total;
+        let is_empty = self.counts.blocks == 0;
+        let pick = Pick::AtLeast(if is_active && !is_empty { min_len } else { 0 });
+        self.blocks.park(pick, up_to)
+    }
+
+    /// Those that the next such call may take.
+    pub(crate) fn ageing(&self) -> &[IdleRange] {
+        self.blocks.parked()
     }
 
     /// Takes off the free ranges of one zone that other memory could extend, as far as stamp `up_to`.
@@ -363,6 +407,14 @@ impl CacheState {
         self.counts.total_requested
     }
 
+    pub(crate) fn holders(&self) -> Vec<Holder> {
+        self.blocks.holders().all(self.counts.blocks, self.counts.live)
+    }
+
+    pub(crate) fn publish_live_bytes(&mut self) {
+        self.counts.peak.publish(self.counts.live);
+    }
+
     fn pending_bytes(&self) -> usize {
         self.pending.bytes() + self.withheld_bytes
     }
@@ -376,7 +428,7 @@ impl CacheState {
         usage.padding_bytes += self.counts.padding;
         usage.pending_bytes += self.pending_bytes();
         usage.total_requested_bytes += self.counts.total_requested;
-        if self.is_held_by_graph() || self.is_wanted() {
+        if !self.is_within_reach() {
             usage.pending_bytes += self.blocks.idle_bytes();
         } else {
             usage.cached_bytes += self.blocks.idle_bytes();
@@ -388,11 +440,11 @@ impl CacheState {
         let mut usage = Usage::default();
         self.add_usage(&mut usage);
         usage.total_requested_bytes -= self.activity.requested_before;
-        Some((self.timeline.as_ref()?.stream.raw.handle, usage))
+        Some((self.home.as_ref()?.stream.raw.handle, usage))
     }
 
     pub(crate) fn live_block(&mut self, id: &BlockId) -> Option<(Extent, BlockInfo)> {
-        self.blocks.get(id).map(|(extent, info)| (extent, *info))
+        self.blocks.get(id)
     }
 
     pub(crate) fn live_block_at(&mut self, address: usize) -> Option<(Extent, BlockInfo)> {
@@ -412,6 +464,7 @@ impl CacheState {
         assert_eq!((self.counts.live, self.counts.padding), (requested, with_padding - requested));
         let held: usize = ranges.iter().map(|extent| extent.len).sum();
         assert_eq!(held, with_padding + self.unused_bytes(), "a range is counted wrongly");
+        assert_eq!(self.holders().iter().map(|holder| holder.blocks).sum::<usize>(), live.len());
         assert!(self.handles >= live.len(), "a live block has no handle");
         assert!(self.key != Key::VACANT || held + self.handles == 0, "a vacant cache is in use");
         ranges

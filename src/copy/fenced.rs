@@ -39,6 +39,7 @@ pub(crate) fn queue_fenced<const N: usize>(
     let unfenced = tracked.each_ref().map(|each| each.as_ref().map(|each| each.block.unfenced()));
     let outcome = work();
     let homes = tracked.iter().flatten().filter_map(|each| each.block.home());
+    let homes = homes.map(|home| &*home.timeline);
     let recorded = Timeline::record_milestone(homes.filter(|_| capture.is_none()), stream, &fence);
     let milestone = (destination.confirm(driver, stream).inspect_err(|_| fence.discard()))
         .and(recorded)

@@ -11,11 +11,13 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use crate::backend::{Fence, about_to_poll};
-use crate::process::{PerProcess, before_exit};
+use crate::process::{PerProcess, before_exit, sleep_precisely};
 use crate::sync::unmodelled::{Condvar, Mutex};
 
-/// The pause between rounds is a sixteenth of the time since the latest watch began, within these.
-const PAUSE: (Duration, Duration) = (Duration::from_micros(10), Duration::from_millis(1));
+/// The pause between rounds is this share of the time since the latest watch began, within these bounds.
+/// So a short transfer is noticed at once, and a long one costs little CPU time.
+const PAUSE_SHARE: u32 = 512;
+const PAUSE: (Duration, Duration) = (Duration::from_micros(5), Duration::from_millis(1));
 const LINGER: Duration = Duration::from_secs(1);
 
 /// The inbox, and the signal that something has arrived in it.
@@ -59,12 +61,13 @@ impl WakeUp {
 }
 
 fn watch() {
+    sleep_precisely();
     let (mut watched, mut latest) = (Vec::<Weak<Entry>>::new(), Instant::now());
     let (inbox, arrived) = MAIL.get();
     loop {
         let mut inbox = inbox.lock();
         if inbox.new.is_empty() {
-            let pause = (latest.elapsed() / 16).clamp(PAUSE.0, PAUSE.1);
+            let pause = (latest.elapsed() / PAUSE_SHARE).clamp(PAUSE.0, PAUSE.1);
             inbox = arrived.wait_for(inbox, if watched.is_empty() { LINGER } else { pause });
         }
         if !inbox.new.is_empty() {

@@ -16,7 +16,7 @@ use crate::backend::inspect::{Inspector, Job, Step};
 use crate::backend::{RawStream, StreamKind, about_to_poll};
 use crate::cache::{Cache, FreedBlock, PendingBlock};
 use crate::error::Result;
-use crate::order::{CLEAN, Cover, Need, Timeline, Wait};
+use crate::order::{CLEAN, Cover, Home, Need, Wait};
 use crate::stats::Allocation;
 use crate::store::{FreedOn, OwnWork};
 use crate::sync::spin_until;
@@ -89,7 +89,7 @@ pub(super) struct Checking<'a> {
     cache: &'a Cache,
     checker: &'a Checker,
     withheld: &'a Mutex<HashMap<usize, Withheld>>,
-    home: Option<Arc<Timeline>>,
+    home: Option<Arc<Home>>,
 }
 
 impl Checked {
@@ -102,8 +102,8 @@ impl Checked {
     }
 
     pub(super) fn on<'a>(&'a self, cache: &'a Cache) -> Option<Checking<'a>> {
-        let (Self { checker, withheld }, home) = (self, cache.timeline());
-        // A device cache with no timeline is vacant, and another thread may be about to bind it.
+        let (Self { checker, withheld }, home) = (self, cache.home());
+        // A device cache with no home is vacant, and another thread may be about to bind it.
         let is_bound = home.is_some() || checker.inspector.is_none();
         is_bound.then_some(Checking { cache, checker, withheld, home })
     }
@@ -179,7 +179,7 @@ impl Checking<'_> {
     /// Waits for the cache's stream, and inspects its freed blocks and those of `live` that are its own.
     pub(super) fn check(&self, live: &[Guards]) -> Result<()> {
         let (suspects, newest) = self.held(|held| (held.take_all(), held.newest));
-        let now = self.home.as_ref().map_or(CLEAN, |home| home.now());
+        let now = self.home.as_ref().map_or(CLEAN, |home| home.timeline.now());
         let mut outcome = self.wait_until(now).and(self.wait_until(newest)).map(drop);
         for mut suspect in suspects {
             outcome = outcome.and_then(|()| self.check_freed(&mut suspect));
@@ -216,9 +216,9 @@ impl Checking<'_> {
         let Some(home) = self.home.as_ref().filter(|home| home.graph.is_none()) else {
             return Ok(true);
         };
-        match home.cover(stamp, Need::Pressure)? {
+        match home.timeline.cover(stamp, Need::Pressure)? {
             Cover::Nothing => Ok(true),
-            Cover::Fence(fence) => fence.wait().and_then(|()| home.poll()).map(|_| true),
+            Cover::Fence(fence) => fence.wait().and_then(|()| home.timeline.poll()).map(|_| true),
             Cover::Unreachable => Ok(false),
         }
     }
@@ -248,7 +248,8 @@ impl Checking<'_> {
         let is_named = match caller {
             Caller::Request => true,
             Caller::Free => {
-                stream.kind != StreamKind::Framework && (home.eager || stream.is_used_here())
+                stream.kind != StreamKind::Framework
+                    && (home.timeline.eager || stream.is_used_here())
             }
             // The stream may be gone, or about to capture.
             Caller::Stranger => stream.kind == StreamKind::Kept && stream.is_used_here(),
@@ -266,7 +267,7 @@ impl Checking<'_> {
         if !is_running() {
             return Outcome::Captured;
         }
-        let stamp = home.stamp_free(job.len);
+        let stamp = home.timeline.stamp_free(job.len);
         self.held(|held| held.newest = held.newest.max(stamp));
         Outcome::Done(stamp)
     }
@@ -320,8 +321,8 @@ impl Checking<'_> {
     }
 }
 
-fn has_passed(home: &Timeline, stamp: u64) -> bool {
-    home.poll().is_ok_and(|passed| passed >= stamp)
+fn has_passed(home: &Home, stamp: u64) -> bool {
+    home.timeline.poll().is_ok_and(|passed| passed >= stamp)
 }
 
 impl Suspect {

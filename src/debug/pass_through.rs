@@ -12,8 +12,8 @@ pub(super) fn await_work(cache: &Cache, block: &mut FreedBlock, on: FreedOn) -> 
     {
         return false;
     }
-    let Some(home) = cache.timeline().filter(|_| on == FreedOn::Home) else { return true };
-    match home.cover(home.now(), Need::Order) {
+    let Some(home) = cache.home().filter(|_| on == FreedOn::Home) else { return true };
+    match home.timeline.cover(home.timeline.now(), Need::Order) {
         Ok(Cover::Fence(fence)) => fence.wait().is_ok(),
         Ok(Cover::Nothing) => true,
         Ok(Cover::Unreachable) | Err(_) => false,

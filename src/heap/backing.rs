@@ -1,44 +1,55 @@
 //! The slow half of the heap: getting, moving and returning memory.
 
+use std::time::Instant;
+
 use super::free_list::FreeList;
+use super::gate::Pass;
 use super::page_table::PageTable;
-use super::plan::{self, Plan, Wanted};
-use super::region::{Zone, is_fixed};
+use super::plan::{self, Plan, Room, Wanted};
+use super::region::{Area, Zone, is_fixed};
 use super::segments::Segments;
 use super::supply::{HeapMode, Supply};
 use crate::backend::{Driver, Fence, Segment};
 use crate::error::{Error, Result};
+use crate::policy::{self, BASE_PAGE, MoveBudget, WORTH_ASKING};
 use crate::range::{Extent, GRAIN};
-use crate::sync::{Mutex, MutexGuard};
+use crate::sync::Mutex;
 
-/// `reserved = mapped and spare pages + segments + stuck`: see [`Backing::validate`].
+/// `reserved = mapped pages + segments + stuck`: see [`Backing::validate`].
 #[derive(Default)]
 pub(super) struct State {
     /// Whether the heap is paged, or why not. Settled at the first growth.
     paging: Option<Result<()>>,
     pages: PageTable,
     segments: Segments,
-    /// The most bytes that blocks have needed at once, as far as growth has seen.
-    demand: usize,
-    is_closing: bool,
+    /// The new pages that growth under way has still to make.
+    promised: usize,
+    moves: MoveBudget,
+}
+
+/// How much of the idle memory is to go back.
+enum Goal {
+    Keep(usize),
+    AtMost(usize),
 }
 
 /// The right to call the heap's source, which one thread has at a time.
 pub(crate) struct Backing<'a> {
     supply: &'a Supply,
     free_list: &'a Mutex<FreeList>,
-    state: MutexGuard<'a, State>,
-    /// What was reserved when the driver last refused memory to the request in hand.
-    refused_at: Option<usize>,
+    state: Pass<'a, State>,
+    /// The most that the driver would let the heap reserve, if it has refused the request in hand.
+    refused_beyond: Option<usize>,
+    released: usize,
 }
 
 impl<'a> Backing<'a> {
     pub(super) fn new(
         supply: &'a Supply,
         free_list: &'a Mutex<FreeList>,
-        state: MutexGuard<'a, State>,
+        state: Pass<'a, State>,
     ) -> Self {
-        Self { supply, free_list, state, refused_at: None }
+        Self { supply, free_list, state, refused_beyond: None, released: 0 }
     }
 
     /// `Ok` if the heap maps pages, or else the reason why it uses segments.
@@ -49,10 +60,10 @@ impl<'a> Backing<'a> {
         let supply = self.supply;
         let paging = match supply.mode {
             HeapMode::Segments => Err(Error::Unsupported("segments were asked for")),
-            HeapMode::Auto if supply.ceiling() < supply.page => {
+            HeapMode::Auto if supply.ceiling() < BASE_PAGE => {
                 Err(Error::Unsupported("the limit is less than one page"))
             }
-            HeapMode::Auto => supply.source.check_paging(supply.page),
+            HeapMode::Auto => supply.source.check_paging(BASE_PAGE),
             HeapMode::Pages => Ok(()),
         };
         // A trial that found the memory full has said nothing about paging.
@@ -67,90 +78,141 @@ impl<'a> Backing<'a> {
         zone != Zone::Combined && self.paging().is_ok()
     }
 
-    /// Returns the highest demand so far.
-    pub(crate) fn on_demand(&mut self, bytes: usize) -> usize {
-        self.state.demand = self.state.demand.max(bytes);
-        self.state.demand
+    /// Whether pages may move now just to keep the heap small.
+    pub(crate) fn may_move(&mut self) -> bool {
+        self.state.moves.try_spend(Instant::now())
     }
 
-    /// From now on a trim keeps nothing.
-    pub(crate) fn on_closing(&mut self) {
-        self.state.is_closing = true;
+    /// Waits until no other thread has paused in the middle of a growth or a trim. Until then some memory
+    /// is out of sight.
+    pub(crate) fn settle(&mut self) {
+        self.state.settle();
     }
 
-    pub(crate) fn is_closing(&self) -> bool {
-        self.state.is_closing
-    }
-
-    /// Whether the driver has refused memory to the request in hand, and has got none back since.
+    /// Whether the driver has refused memory to the request in hand.
     pub(crate) fn is_exhausted(&self) -> bool {
-        self.refused_at.is_some_and(|reserved| self.supply.reserved() >= reserved)
+        self.refused_beyond.is_some()
     }
 
     /// Whether it is the pool's limit that keeps the request in hand out, and not the machine.
     pub(crate) fn is_at_limit(&self) -> bool {
-        !self.is_exhausted() && self.supply.limit == Some(self.supply.ceiling())
+        self.supply.limit() == Some(self.ceiling())
     }
 
     /// The most that can be reserved now.
     pub(crate) fn ceiling(&self) -> usize {
-        if self.is_exhausted() { self.supply.reserved() } else { self.supply.ceiling() }
+        self.supply.ceiling().min(self.refused_beyond.unwrap_or(usize::MAX))
+    }
+
+    /// Takes effect only if no more than `bytes` are reserved, and says whether it has.
+    pub(crate) fn set_limit(&mut self, bytes: usize) -> bool {
+        let fits = self.supply.reserved() + self.state.promised <= bytes;
+        fits.then(|| self.supply.set_limit(bytes)).is_some()
+    }
+
+    pub(crate) fn reset_peaks(&mut self) {
+        self.supply.reset_peaks();
+    }
+
+    /// How much this holder has returned to the driver.
+    pub(crate) fn released(&self) -> usize {
+        self.released
     }
 
     pub(crate) fn has_segments(&self) -> bool {
         !self.state.segments.is_empty()
     }
 
-    /// How many more bytes can be had without taking them from elsewhere in the heap, and with no more
-    /// than `allowance` reserved.
-    fn room(&self, allowance: usize) -> usize {
-        let unreserved = self.ceiling().min(allowance).saturating_sub(self.supply.reserved());
-        self.state.pages.spare_pages() * self.supply.page + unreserved
+    /// How many more bytes can be had with no more than `allowance` reserved.
+    pub(crate) fn room(&self, allowance: usize) -> usize {
+        self.ceiling().min(allowance).saturating_sub(self.supply.reserved() + self.state.promised)
     }
 
-    /// Makes sure that a paged zone has addresses for a block of `len` bytes.
-    pub(crate) fn ensure_addresses(&mut self, len: usize, zone: Zone) -> Result<()> {
+    /// Makes sure that there are addresses for a block, and says whether pages can back it. If the driver
+    /// has no addresses to give, segments must.
+    pub(crate) fn ensure_addresses(&mut self, Wanted { len, area, .. }: Wanted) -> Result<bool> {
         self.state.pages.sweep(self.supply);
-        if !self.is_paged(zone) {
-            return Ok(());
+        if !self.is_paged(area.zone) {
+            return Ok(false);
         }
-        self.state.pages.ensure_addresses(self.supply, len, zone)
+        match self.state.pages.ensure_addresses(self.supply, len, area) {
+            Err(error) if error.is_refusal() && !self.state.pages.has_addresses() => {
+                self.state.paging = Some(Err(error));
+                Ok(false)
+            }
+            Err(error) if error.is_refusal() => Ok(false),
+            outcome => outcome.map(|()| true),
+        }
     }
 
-    /// Finds a place among `idle` memory and the holes, moving `movable` pages if new ones would take
-    /// the heap beyond its ceiling or `allowance`. It makes no driver call.
+    /// Finds a place among `idle` memory and the holes, moving `movable` pages there as `room` demands.
+    /// It makes no driver call.
     pub(crate) fn plan(
         &self,
         idle: &[Extent],
-        movable: Vec<Extent>,
+        movable: &[Extent],
         wanted: Wanted,
-        allowance: usize,
+        room: Room,
     ) -> Option<Plan> {
-        let page = self.supply.page;
-        let mut plan = plan::place(idle, self.state.pages.holes(), wanted, page)?;
-        let missing: usize = plan.missing.iter().map(|run| run.len).sum();
-        let short = missing.saturating_sub(self.room(allowance) / page * page);
-        if short > 0 {
-            plan.donors = plan::donors(movable, plan.block, short, page)?;
+        self.state.pages.plan(idle, movable, wanted, room, self.supply.page_sizes(wanted.len))
+    }
+
+    /// How much of these idle `runs` is whole pages or whole segments, which could serve any request.
+    pub(crate) fn whole_bytes(&self, runs: &[Extent]) -> usize {
+        runs.iter().flat_map(|&run| self.whole_parts(run)).map(|part| part.len).sum()
+    }
+
+    fn whole_parts(&self, run: Extent) -> Vec<Extent> {
+        match is_fixed(run) {
+            true => self.state.segments.whole(run).map(|_| run).into_iter().collect(),
+            false => self.state.pages.pages_in(run).collect(),
         }
-        Some(plan)
     }
 
     /// Backs the plan's block and its tail. Work on the donors ends with `fences`. After an error, or
     /// `None` because the driver ran out of memory, no mapping has changed.
     pub(crate) fn carry_out(&mut self, plan: &Plan, fences: Vec<Fence>) -> Result<Option<()>> {
-        let outcome = self.state.pages.carry_out(self.supply, plan, fences);
-        self.unless_refused(outcome)
+        let (supply, mut to_make, moves) = (self.supply, plan.new_bytes(), plan.donors().count());
+        if to_make >= WORTH_ASKING
+            && let Some(free) = supply.source.shortage(to_make)
+        {
+            self.refused_beyond = Some(supply.reserved() + free);
+            return Ok(None);
+        }
+        let mut mapping = self.state.pages.begin(plan);
+        for &(page, donor) in &plan.pages {
+            // What was lent for a move must not be out of its cache when another thread comes in.
+            if moves == 0 {
+                self.state.promised += to_make;
+                self.state.make_way();
+                self.state.promised -= to_make;
+            }
+            if let Err(error) = self.state.pages.map_next(supply, &mut mapping) {
+                let had = self.state.pages.undo(supply, mapping);
+                // A smaller page may still be there.
+                let left = (had + page.len - BASE_PAGE).min(plan.new_bytes().saturating_sub(1));
+                return self.unless_refused(Err(error), left);
+            }
+            to_make -= if donor.is_none() { page.len } else { 0 };
+        }
+        self.state.pages.commit(supply, mapping, fences);
+        self.state.moves.on_mapped(plan.pages.len() - moves, moves);
+        Ok(Some(()))
     }
 
     /// A block in a new segment, if there is room for one. The rest of it goes on the free list.
     pub(crate) fn add_segment(
         &mut self,
-        Wanted { len, align, zone }: Wanted,
+        Wanted { len, align, area }: Wanted,
     ) -> Result<Option<Extent>> {
-        self.state.pages.release_spares(self.supply);
-        let size = self.segment_size(len + align.saturating_sub(GRAIN));
-        let Some(segment) = self.new_segment(size, zone, zone.segment())? else { return Ok(None) };
+        let (needed, kind) = (len + align.saturating_sub(GRAIN), area.zone.segment());
+        let size = policy::segment(needed, self.supply.step(), self.supply.reserved());
+        let size = self.within_room(size, needed);
+        let mut segment = self.new_segment(size, area, kind)?;
+        if segment.is_none() && size > needed {
+            segment = self.new_segment(needed, area, kind)?;
+        }
+        let Some(segment) = segment else { return Ok(None) };
         let block = Extent { start: segment.start.next_multiple_of(align), len, ..segment };
         let mut free_list = self.free_list.lock();
         plan::subtract(segment, &[block]).into_iter().for_each(|rest| free_list.put(rest));
@@ -158,80 +220,118 @@ impl<'a> Backing<'a> {
     }
 
     /// A segment that the driver knows to be just `bytes` long, if there is room for one.
-    pub(crate) fn add_exact_segment(&mut self, bytes: usize, zone: Zone) -> Result<Option<Extent>> {
-        self.new_segment(bytes, zone, zone.segment())
+    pub(crate) fn add_exact_segment(&mut self, bytes: usize, area: Area) -> Result<Option<Extent>> {
+        self.new_segment(bytes, area, area.zone.segment())
     }
 
     /// Puts a new segment of huge pages on the free list, if there is room for one.
     pub(crate) fn add_huge_segment(&mut self, len: usize) -> Result<Option<Extent>> {
-        let segment = self.new_segment(self.segment_size(len), Zone::Main, Segment::Huge)?;
+        let size = self.within_room(len.next_multiple_of(BASE_PAGE), len);
+        let segment =
+            self.new_segment(size, Area { partition: 0, zone: Zone::Main }, Segment::Huge)?;
         Ok(segment.inspect(|&segment| self.free_list.lock().put(segment)))
     }
 
-    /// Whole pages, as far as there is room for more than `needed`.
-    fn segment_size(&self, needed: usize) -> usize {
-        let room = self.room(usize::MAX) / GRAIN * GRAIN;
-        needed.next_multiple_of(self.supply.page).min(room).max(needed)
+    fn within_room(&self, size: usize, needed: usize) -> usize {
+        size.min(self.room(usize::MAX) / GRAIN * GRAIN).max(needed)
     }
 
-    fn new_segment(&mut self, bytes: usize, zone: Zone, kind: Segment) -> Result<Option<Extent>> {
+    fn new_segment(&mut self, bytes: usize, area: Area, kind: Segment) -> Result<Option<Extent>> {
         if bytes.next_multiple_of(GRAIN) > self.room(usize::MAX) {
             return Ok(None);
         }
-        let outcome = self.state.segments.add(self.supply, bytes, zone, kind);
-        self.unless_refused(outcome)
+        let outcome = self.state.segments.add(self.supply, bytes, area, kind);
+        self.unless_refused(outcome, bytes - 1)
     }
 
-    /// Running out of memory is pressure, and anything else an error.
-    fn unless_refused<T>(&mut self, outcome: Result<T>) -> Result<Option<T>> {
+    /// Running out of memory is pressure, and anything else an error. The driver had at most `left` bytes.
+    fn unless_refused<T>(&mut self, outcome: Result<T>, left: usize) -> Result<Option<T>> {
         if outcome.as_ref().is_err_and(Error::is_refusal) {
-            self.refused_at = Some(self.supply.reserved());
+            self.refused_beyond = Some(self.supply.reserved() + left);
             return Ok(None);
         }
         outcome.map(Some)
     }
 
-    /// Returns to the driver every whole page and segment on the free list. It goes on after a failure,
-    /// and reports the first.
+    /// Returns the segments on the free list to the driver. It keeps the huge ones, which the program asked for.
+    pub(crate) fn release_segments(&mut self) -> Result<()> {
+        self.release_where(Goal::Keep(0), |kind| kind.is_some_and(|kind| kind != Segment::Huge))
+    }
+
+    /// Returns to the driver every whole page and segment on the free list.
     pub(crate) fn release_idle(&mut self) -> Result<()> {
-        self.release_where(|_| true)
+        self.release_where(Goal::Keep(0), |_| true)
     }
 
-    /// The same, but it keeps huge segments: to unregister one stalls the GPU.
-    pub(crate) fn trim(&mut self) -> Result<()> {
-        let is_closing = self.state.is_closing;
-        self.release_where(|kind| is_closing || kind != Segment::Huge)
+    /// The same, until no more than `target` is reserved. It keeps huge segments: to unregister one
+    /// stalls the GPU.
+    pub(crate) fn trim_to(&mut self, target: usize) -> Result<()> {
+        self.release_where(Goal::Keep(target), |kind| kind != Some(Segment::Huge))
     }
 
-    fn release_where(&mut self, may_go: impl Fn(Segment) -> bool) -> Result<()> {
-        let (supply, State { pages, segments, .. }) = (self.supply, &mut *self.state);
-        pages.sweep(supply);
+    /// The same for no more than `bytes`.
+    pub(crate) fn trim_by(&mut self, bytes: usize) -> Result<()> {
+        self.release_where(Goal::AtMost(bytes), |kind| kind != Some(Segment::Huge))
+    }
+
+    /// The shortest runs go first, and each from its end, so that what stays is in one piece. It goes on
+    /// after a failure, and reports the first.
+    fn release_where(
+        &mut self,
+        goal: Goal,
+        may_go: impl Fn(Option<Segment>) -> bool,
+    ) -> Result<()> {
+        let (supply, before) = (self.supply, self.supply.reserved());
+        self.state.pages.sweep(supply);
+        self.released += before - supply.reserved();
         let mut free_list = self.free_list.lock();
-        let mut going = Vec::new();
-        for idle in free_list.drain(None) {
-            let whole = if is_fixed(idle) {
-                segments.whole(idle).is_some_and(&may_go).then_some(idle)
-            } else {
-                idle.whole_pages(supply.page)
-            };
-            plan::subtract(idle, whole.as_slice()).into_iter().for_each(|rest| free_list.put(rest));
-            going.extend(whole);
+        let (mut runs, mut going) = (free_list.drain(0), Vec::new());
+        runs.sort_unstable_by_key(|run| run.len);
+        let (mut surplus, may_exceed) = match goal {
+            Goal::Keep(target) => (supply.reserved().saturating_sub(target), true),
+            Goal::AtMost(bytes) => (bytes, false),
+        };
+        for run in runs {
+            let mut parts = self.whole_parts(run);
+            let mut end = parts.len();
+            let kind = if is_fixed(run) { self.state.segments.whole(run) } else { None };
+            while end > 0
+                && surplus > 0
+                && (may_exceed || parts[end - 1].len <= surplus)
+                && may_go(kind)
+            {
+                end -= 1;
+                surplus = surplus.saturating_sub(parts[end].len);
+            }
+            let parts = parts.split_off(end);
+            plan::subtract(run, &parts).into_iter().for_each(|rest| free_list.put(rest));
+            going.extend(parts);
         }
         drop(free_list);
-        let keep = |extent| self.free_list.lock().put(extent);
-        let outcomes = going.into_iter().map(|extent| match is_fixed(extent) {
-            true => segments.release(supply, extent).inspect_err(|_| keep(extent)),
-            false => pages.release(supply, extent, keep),
-        });
-        outcomes.fold(Ok(()), Result::and)
+        going.into_iter().map(|part| self.release(part)).fold(Ok(()), Result::and)
+    }
+
+    fn release(&mut self, part: Extent) -> Result<()> {
+        self.state.make_way();
+        let (supply, State { pages, segments, .. }) = (self.supply, &mut *self.state);
+        let keep = |_: &Error| self.free_list.lock().put(part);
+        let before = supply.reserved();
+        let outcome = match is_fixed(part) {
+            true => segments.release(supply, part).inspect_err(keep),
+            false => (pages.unmap(supply, part).inspect_err(keep))
+                .and_then(|page| pages.release(supply, page, part.len)),
+        };
+        self.released += before - supply.reserved();
+        outcome
     }
 
     /// Lets another device use the heap's memory, now and later.
     pub(crate) fn add_peer(&mut self, peer: &dyn Driver) -> Result<()> {
+        self.settle();
         let (source, is_paged) = (&self.supply.source, self.paging().is_ok());
         source.add_peer(peer, is_paged)?;
         // A grant that is refused, and stayed on the list, would fail every later mapping.
-        let trial = if is_paged { source.check_paging(self.supply.page) } else { Ok(()) };
+        let trial = if is_paged { source.check_paging(BASE_PAGE) } else { Ok(()) };
         let trial = trial.or_else(|error| if error.is_refusal() { Ok(()) } else { Err(error) });
         let granted = trial.and_then(|()| self.state.pages.reopen(self.supply));
         granted.inspect_err(|_| source.remove_peer(peer))
@@ -247,13 +347,7 @@ impl<'a> Backing<'a> {
             self.state.pages.validate().chain(self.state.segments.extents()).collect();
         let bytes: usize = usable.iter().map(|extent| extent.len).sum();
         assert_eq!(bytes + self.supply.stuck(), self.supply.reserved());
-        cached.extend(self.free_list.lock().extents());
+        cached.extend(self.free_list.lock().extents(0));
         assert_eq!(plan::coalesce(cached), plan::coalesce(usable), "memory is lost, or held twice");
-    }
-}
-
-impl Drop for Backing<'_> {
-    fn drop(&mut self) {
-        self.state.pages.release_spares(self.supply);
     }
 }

@@ -7,6 +7,8 @@
 mod aliases;
 mod backing;
 mod free_list;
+mod gate;
+mod holes;
 mod page_table;
 mod plan;
 mod region;
@@ -15,48 +17,57 @@ mod supply;
 
 pub(crate) use backing::Backing;
 pub(crate) use free_list::FreeList;
-pub(crate) use plan::{Plan, Wanted, subtract};
-pub(crate) use region::Zone;
+pub(crate) use plan::{Plan, Room, Wanted, coalesce, subtract};
+pub(crate) use region::{Area, PartitionId, Zone};
 pub use supply::HeapMode;
+pub(crate) use supply::HeapSettings;
 
 use crate::backend::Source;
 use crate::stats::Usage;
 use crate::sync::{Mutex, MutexGuard};
+use gate::Gate;
 use supply::Supply;
 
 pub(crate) struct Heap {
     supply: Supply,
     free_list: Mutex<FreeList>,
-    state: Mutex<backing::State>,
+    state: Gate<backing::State>,
 }
 
 impl Heap {
     /// Makes no call to the source.
-    pub(crate) fn new(
-        source: Box<dyn Source>,
-        mode: HeapMode,
-        page: usize,
-        limit: Option<usize>,
-    ) -> Self {
-        let supply = Supply::new(source, mode, page, limit);
-        Self { supply, free_list: Mutex::default(), state: Mutex::default() }
+    pub(crate) fn new(source: Box<dyn Source>, settings: HeapSettings) -> Self {
+        let supply = Supply::new(source, settings);
+        Self { supply, free_list: Mutex::default(), state: Gate::default() }
+    }
+
+    /// Heaps with the same number draw on the same memory.
+    pub(crate) fn origin(&self) -> usize {
+        self.supply.source.origin()
     }
 
     pub(crate) fn mode(&self) -> HeapMode {
         self.supply.mode
     }
 
-    pub(crate) fn page(&self) -> usize {
-        self.supply.page
+    /// By how much the heap grows at least.
+    pub(crate) fn step(&self) -> usize {
+        self.supply.step()
     }
 
     pub(crate) fn limit(&self) -> Option<usize> {
-        self.supply.limit
+        self.supply.limit()
     }
 
     /// The most that can be reserved.
     pub(crate) fn ceiling(&self) -> usize {
         self.supply.ceiling()
+    }
+
+    /// The same, after asking how much the machine's other users have left.
+    pub(crate) fn ceiling_now(&self) -> usize {
+        let room = self.ceiling().saturating_sub(self.reserved());
+        self.reserved() + self.supply.source.shortage(room).unwrap_or(room)
     }
 
     pub(crate) fn reserved(&self) -> usize {
@@ -68,22 +79,22 @@ impl Heap {
         self.supply.stuck()
     }
 
-    /// Adds the heap's figures to those of the caches.
-    pub(crate) fn add_usage(&self, usage: &mut Usage) {
-        usage.cached_bytes += self.free_list().bytes();
-        self.supply.add_usage(usage);
+    /// Adds the heap's figures, or one partition's, to those of the caches.
+    pub(crate) fn add_usage(&self, usage: &mut Usage, only: Option<PartitionId>) {
+        usage.cached_bytes += self.free_list().bytes(only);
+        self.supply.add_usage(usage, only);
     }
 
     pub(crate) fn free_list(&self) -> MutexGuard<'_, FreeList> {
         self.free_list.lock()
     }
 
-    /// Waits for any other thread that is growing or trimming the heap.
+    /// Waits for any other thread that is growing or trimming the heap, until that makes way.
     pub(crate) fn backing(&self) -> Backing<'_> {
-        Backing::new(&self.supply, &self.free_list, self.state.lock())
+        Backing::new(&self.supply, &self.free_list, self.state.enter())
     }
 
     pub(crate) fn try_backing(&self) -> Option<Backing<'_>> {
-        self.state.try_lock().map(|state| Backing::new(&self.supply, &self.free_list, state))
+        self.state.try_enter().map(|state| Backing::new(&self.supply, &self.free_list, state))
     }
 }

@@ -8,7 +8,7 @@ use crate::range::Extent;
 #[repr(usize)] // a buffer made of whole words is copied without stalls
 pub(crate) enum Zone {
     Main,
-    /// Small device blocks, which would otherwise lodge between large ones and split their room.
+    /// Small blocks, which would otherwise lodge between large ones and split their room.
     Small,
     /// Write-combined segments, which the CPU reads slowly. They serve nothing else.
     Combined,
@@ -17,27 +17,44 @@ pub(crate) enum Zone {
 impl Zone {
     pub(crate) const ALL: [Self; 3] = [Self::Main, Self::Small, Self::Combined];
 
-    pub(super) fn of(extent: Extent) -> Self {
-        Self::ALL[(extent.region & 3) as usize]
-    }
-
-    /// Whether a request for this zone may be served from `other`.
-    pub(super) fn accepts(self, other: Self) -> bool {
-        (self == Self::Combined) == (other == Self::Combined)
-    }
-
     pub(super) fn segment(self) -> Segment {
         if self == Self::Combined { Segment::WriteCombined } else { Segment::Plain }
     }
 }
 
-/// A region is one address reservation, or one fixed segment.
-pub(super) fn region_id(index: usize, zone: Zone, fixed: bool) -> u32 {
-    (index as u32) << 3 | u32::from(fixed) << 2 | zone as u32
+/// The number of a partition. 0 is the rest of the pool.
+pub(crate) type PartitionId = u32;
+
+/// One zone of one partition. Each has addresses of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Area {
+    pub partition: PartitionId,
+    pub zone: Zone,
+}
+
+impl Area {
+    pub(crate) fn of(extent: Extent) -> Self {
+        let zone = Zone::ALL[(extent.region & 3) as usize];
+        Self { partition: (extent.region >> 32) as PartitionId, zone }
+    }
+
+    /// Whether a request for this area may be served from idle memory of `other`, where it lies.
+    pub(super) fn accepts(self, other: Self) -> bool {
+        self.partition == other.partition
+            && (self.zone == Zone::Combined) == (other.zone == Zone::Combined)
+    }
+
+    /// A region is one address reservation, or one fixed segment.
+    pub(super) fn region(self, index: usize, fixed: bool) -> u64 {
+        u64::from(self.partition) << 32
+            | (index as u64) << 3
+            | u64::from(fixed) << 2
+            | self.zone as u64
+    }
 }
 
 pub(super) fn region_index(extent: Extent) -> usize {
-    (extent.region >> 3) as usize
+    (extent.region as u32 >> 3) as usize
 }
 
 pub(super) fn is_fixed(extent: Extent) -> bool {

@@ -2,7 +2,7 @@
 
 use slab::Slab;
 
-use super::region::{Zone, region_id, region_index};
+use super::region::{Area, region_index};
 use super::supply::Supply;
 use crate::backend::Segment;
 use crate::error::Result;
@@ -16,12 +16,13 @@ impl Segments {
         &mut self,
         supply: &Supply,
         bytes: usize,
-        zone: Zone,
+        area: Area,
         kind: Segment,
     ) -> Result<Extent> {
         let len = bytes.next_multiple_of(GRAIN);
         let start = supply.allocate_segment(bytes, len, kind)?;
-        let extent = Extent { start, len, region: region_id(self.0.vacant_key(), zone, true) };
+        let extent = Extent { start, len, region: area.region(self.0.vacant_key(), true) };
+        supply.on_joined(extent);
         self.0.insert((extent, kind));
         Ok(extent)
     }
@@ -33,7 +34,7 @@ impl Segments {
     }
 
     pub(super) fn release(&mut self, supply: &Supply, segment: Extent) -> Result<()> {
-        supply.free_segment(segment.start, segment.len, self.0[region_index(segment)].1)?;
+        supply.free_segment(segment, self.0[region_index(segment)].1)?;
         self.0.remove(region_index(segment));
         Ok(())
     }

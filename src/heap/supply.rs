@@ -1,8 +1,15 @@
 //! A heap's source of memory, and the books on what it has given.
 
+use std::collections::BTreeMap;
+
+use super::plan::PageSizes;
+use super::region::{Area, PartitionId};
 use crate::backend::{Page, Segment, Source};
 use crate::error::Result;
+use crate::policy::{self, BASE_PAGE};
+use crate::range::Extent;
 use crate::stats::Usage;
+use crate::sync::unmodelled::{self, Mutex};
 use crate::sync::{AtomicU64, AtomicUsize, Ordering};
 
 /// How a pool gets device and pinned memory from the driver.
@@ -13,7 +20,7 @@ pub enum HeapMode {
     /// Pages where a trial mapping works and the limit holds at least one, otherwise segments.
     #[default]
     Auto,
-    /// Pages mapped into one address range. Growing and trimming stall no other thread, and idle
+    /// Pages mapped into one address range. Growing and trimming wait for no GPU work, and idle
     /// pages can move to where they are needed.
     Pages,
     /// Fixed segments from `cuMemAlloc` and `cuMemHostAlloc`, as legacy IPC handles need. Memory
@@ -21,32 +28,78 @@ pub enum HeapMode {
     Segments,
 }
 
+/// What a heap is made with.
+pub(crate) struct HeapSettings {
+    pub mode: HeapMode,
+    pub limit: Option<usize>,
+    /// Whether the memory is a device's, whose pages cost the same to map at any size.
+    pub is_device: bool,
+}
+
 /// Any thread may read the figures. Only the holder of the heap's backing calls what changes them.
 pub(super) struct Supply {
     pub source: Box<dyn Source>,
     pub mode: HeapMode,
-    pub page: usize,
-    pub limit: Option<usize>,
+    is_device: bool,
+    /// `usize::MAX` for none.
+    limit: unmodelled::AtomicUsize,
     reserved: AtomicUsize,
     peak_reserved: AtomicUsize,
     /// Reserved bytes that the driver would not take back, or would not unmap.
     stuck: AtomicUsize,
     page_moves: AtomicU64,
+    /// What each partition has reserved now, and at its peak.
+    partitions: Mutex<BTreeMap<PartitionId, (usize, usize)>>,
 }
 
 impl Supply {
-    pub(super) fn new(
-        source: Box<dyn Source>,
-        mode: HeapMode,
-        page: usize,
-        limit: Option<usize>,
-    ) -> Self {
-        let (reserved, peak_reserved, stuck, page_moves) = Default::default();
-        Self { source, mode, page, limit, reserved, peak_reserved, stuck, page_moves }
+    pub(super) fn new(source: Box<dyn Source>, settings: HeapSettings) -> Self {
+        let HeapSettings { mode, limit, is_device } = settings;
+        let (reserved, peak_reserved, stuck, page_moves, partitions) = Default::default();
+        let limit = limit.unwrap_or(usize::MAX).into();
+        Self {
+            source,
+            mode,
+            is_device,
+            limit,
+            reserved,
+            peak_reserved,
+            stuck,
+            page_moves,
+            partitions,
+        }
+    }
+
+    pub(super) fn limit(&self) -> Option<usize> {
+        Some(self.limit.load(Ordering::Relaxed)).filter(|&limit| limit != usize::MAX)
+    }
+
+    pub(super) fn set_limit(&self, bytes: usize) {
+        self.limit.store(bytes, Ordering::Relaxed);
     }
 
     pub(super) fn ceiling(&self) -> usize {
-        self.limit.unwrap_or(usize::MAX).min(self.source.capacity())
+        self.limit.load(Ordering::Relaxed).min(self.source.capacity())
+    }
+
+    /// Whether the heap may ever have a page above the base size.
+    pub(super) fn has_large_pages(&self) -> bool {
+        self.is_device
+    }
+
+    /// By how much the heap grows at least.
+    pub(super) fn step(&self) -> usize {
+        match self.is_device {
+            true => policy::device_step(self.source.capacity(), self.limit()),
+            false => BASE_PAGE,
+        }
+    }
+
+    pub(super) fn page_sizes(&self, block_len: usize) -> PageSizes {
+        let step = self.step();
+        let largest =
+            if self.is_device { policy::device_page(block_len, self.ceiling()) } else { 0 };
+        PageSizes { step, largest: largest.max(step) }
     }
 
     pub(super) fn reserved(&self) -> usize {
@@ -57,22 +110,33 @@ impl Supply {
         self.stuck.load(Ordering::Relaxed)
     }
 
-    pub(super) fn add_usage(&self, usage: &mut Usage) {
+    /// The figures of one partition, or of the whole heap.
+    pub(super) fn add_usage(&self, usage: &mut Usage, only: Option<PartitionId>) {
+        usage.limit_bytes = self.limit();
+        if let Some(partition) = only {
+            let figures = self.partitions.lock().get(&partition).copied().unwrap_or_default();
+            (usage.reserved_bytes, usage.peak_reserved_bytes) = figures;
+            return;
+        }
         usage.pending_bytes += self.stuck();
         usage.reserved_bytes = self.reserved();
         usage.peak_reserved_bytes = self.peak_reserved.load(Ordering::Relaxed);
         usage.page_moves = self.page_moves.load(Ordering::Relaxed);
-        usage.limit_bytes = self.limit;
     }
 
-    pub(super) fn create_page(&self) -> Result<Page> {
-        self.source.create_page(self.page).inspect(|_| self.on_reserved(self.page))
+    pub(super) fn reset_peaks(&self) {
+        self.peak_reserved.store(self.reserved(), Ordering::Relaxed);
+        self.partitions.lock().values_mut().for_each(|(now, peak)| *peak = *now);
+    }
+
+    pub(super) fn create_page(&self, len: usize) -> Result<Page> {
+        self.source.create_page(len).inspect(|_| self.on_reserved(len))
     }
 
     /// A page that the driver refuses is stuck for good.
-    pub(super) fn release_page(&self, page: Page) -> Result<()> {
-        self.source.release_page(page).inspect_err(|_| self.on_page_stuck())?;
-        self.reserved.fetch_sub(self.page, Ordering::Relaxed);
+    pub(super) fn release_page(&self, page: Page, len: usize) -> Result<()> {
+        self.source.release_page(page).inspect_err(|_| self.on_stuck(len))?;
+        self.reserved.fetch_sub(len, Ordering::Relaxed);
         Ok(())
     }
 
@@ -86,22 +150,36 @@ impl Supply {
         self.source.allocate_segment(bytes, kind).inspect(|_| self.on_reserved(len))
     }
 
-    pub(super) fn free_segment(&self, start: usize, len: usize, kind: Segment) -> Result<()> {
-        self.source.free_segment(start, len, kind)?;
-        self.reserved.fetch_sub(len, Ordering::Relaxed);
+    pub(super) fn free_segment(&self, segment: Extent, kind: Segment) -> Result<()> {
+        self.source.free_segment(segment.start, segment.len, kind)?;
+        self.reserved.fetch_sub(segment.len, Ordering::Relaxed);
+        self.on_left(segment);
         Ok(())
     }
 
-    pub(super) fn on_page_stuck(&self) {
-        self.stuck.fetch_add(self.page, Ordering::Relaxed);
+    pub(super) fn on_stuck(&self, len: usize) {
+        self.stuck.fetch_add(len, Ordering::Relaxed);
     }
 
-    pub(super) fn on_page_unstuck(&self) {
-        self.stuck.fetch_sub(self.page, Ordering::Relaxed);
+    pub(super) fn on_unstuck(&self, len: usize) {
+        self.stuck.fetch_sub(len, Ordering::Relaxed);
     }
 
-    pub(super) fn on_pages_moved(&self, count: usize) {
-        self.page_moves.fetch_add(count as u64, Ordering::Relaxed);
+    /// A page or a segment has become part of the partition that has these addresses.
+    pub(super) fn on_joined(&self, memory: Extent) {
+        let mut partitions = self.partitions.lock();
+        let (now, peak) = partitions.entry(Area::of(memory).partition).or_default();
+        *now += memory.len;
+        *peak = (*peak).max(*now);
+    }
+
+    pub(super) fn on_left(&self, memory: Extent) {
+        self.partitions.lock().entry(Area::of(memory).partition).or_default().0 -= memory.len;
+    }
+
+    pub(super) fn on_moved_from(&self, page: Extent) {
+        self.on_left(page);
+        self.page_moves.fetch_add(1, Ordering::Relaxed);
     }
 
     fn on_reserved(&self, bytes: usize) {

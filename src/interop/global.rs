@@ -210,7 +210,11 @@ impl<T: DeviceRepr> DeviceBuffer<T> {
         let (stream, len) = (self.stream(), self.len());
         let request = Request::array::<T>(len, Access::gpu(stream))?.or_tag(self.allocation().tag);
         let block = match Staging::owner_of(self.span.block.shared()) {
-            Some(pool) => pool.device().allocate_on_stream(stream, &request)?,
+            Some(pool) => {
+                pool.device().shared().fork_epoch.check()?;
+                let request = Request { partition: self.span.block.partition(), ..request };
+                pool.device().allocate_on_stream(stream, &request)?
+            }
             None => pool_of(stream.context())?.allocate_raw(&request)?,
         };
         copy_into(DeviceBuffer::new(Held::Owned(block), len), self)

@@ -150,7 +150,7 @@ unsafe impl<'a, 'b: 'a> PushKernelArg<OnStream<'b>> for LaunchArgs<'a> {
         let home = &span.home().stream;
         let next = home.driver.identify(&**stream).map(|raw| {
             // Once other threads take part, an event now is safer than a fence from outside later.
-            let is_lazy = raw == home.raw && !span.home().is_shared();
+            let is_lazy = raw == home.raw && !span.home().timeline.is_contested();
             let eager = !is_lazy && stream.context().is_managing_stream_synchronization();
             Use {
                 stream: raw,

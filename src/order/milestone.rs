@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use crate::backend::Fence;
+use crate::backend::{Fence, RawStream};
 use crate::error::Result;
 use crate::sync::{AtomicU64, Ordering};
 
@@ -37,6 +37,10 @@ impl Milestone {
 
     pub(crate) fn wait(&self) -> Result<()> {
         self.fence.wait()
+    }
+
+    pub(crate) fn hold_back(&self, stream: RawStream) -> Result<()> {
+        self.fence.hold_back(stream)
     }
 
     /// Whether a query would tell something new, about this milestone and the earlier ones.

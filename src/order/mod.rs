@@ -6,17 +6,21 @@
 #![forbid(unsafe_code)]
 
 mod destination;
+mod home;
 mod milestone;
 mod stream;
 #[cfg(all(test, not(loom)))]
 mod tests;
 mod timeline;
+mod timelines;
 mod uses;
 mod wait;
 
 pub(crate) use destination::Destination;
+pub(crate) use home::Home;
 pub(crate) use milestone::Milestone;
-pub(crate) use stream::{Need, Stream};
+pub(crate) use stream::Need;
 pub(crate) use timeline::{CLEAN, Cover, GRAPH_ONLY, Timeline};
+pub(crate) use timelines::Timelines;
 pub(crate) use uses::{Intent, Tracking, Use, Uses};
 pub(crate) use wait::Wait;

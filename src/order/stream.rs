@@ -80,10 +80,10 @@ impl Stream {
         self.user.load(Ordering::Relaxed) == ThreadId::current().bits()
     }
 
-    /// Whether it is a created stream on which another thread may begin a capture at any moment.
+    /// Whether it is another thread's stream, on which that may begin a capture at any moment.
     pub(crate) fn is_used_elsewhere(&self) -> bool {
         let user = ThreadId::from_bits(self.user.load(Ordering::Relaxed));
-        self.kind == StreamKind::Kept
+        matches!(self.kind, StreamKind::Kept | StreamKind::PerThread)
             && self.raw.handle != RawStream::LEGACY
             && !(self.is_used_here()
                 || user.is_some_and(ThreadId::has_exited)

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use super::stream::Stream;
 use super::*;
 use crate::backend::sealed::Backend as _;
 use crate::backend::sim::{Sim, SimStream};
@@ -55,12 +56,12 @@ impl Block {
         waits.into_iter().filter_map(|wait| wait.poll(Need::AvoidGrowth)).count()
     }
 
-    fn timeline(&self, stream: &Handle) -> Timeline {
+    fn home(&self, stream: &Handle) -> Home {
         let graph = match self.driver.capture(self.raw(stream)).unwrap() {
             Capture::On(graph) => Some(graph),
             _ => None,
         };
-        Timeline::new(Stream::hold(&self.driver, stream).unwrap(), graph)
+        Home::new(Timelines::default().of(&self.driver, stream).unwrap(), graph)
     }
 }
 
@@ -167,7 +168,7 @@ fn a_block_remembers_a_graph_once_however_often_that_uses_it() {
 #[test]
 fn a_stamp_is_covered_by_the_earliest_fence_after_it() {
     let (block, [a, _]) = Block::new();
-    let timeline = block.timeline(&a);
+    let timeline = block.home(&a).timeline;
     let cover = |stamp| match timeline.cover(stamp, Need::Order).unwrap() {
         Cover::Fence(fence) => fence,
         _ => panic!("no fence for {stamp}"),
@@ -189,11 +190,11 @@ fn a_stamp_is_covered_by_the_earliest_fence_after_it() {
 fn a_free_in_a_later_capture_is_not_left_to_the_blocks_own_graph() {
     let (block, [a, _]) = Block::new();
     a.begin_capture().unwrap();
-    let timeline = block.timeline(&a.borrowed());
-    assert_eq!(timeline.stamp_free(1), GRAPH_ONLY);
+    let home = block.home(&a.borrowed());
+    assert_eq!(home.stamp_free(1, CLEAN), GRAPH_ONLY);
     a.end_capture().unwrap();
     a.begin_capture().unwrap();
-    assert!(timeline.stamp_free(1) > timeline.passed());
+    assert!(home.stamp_free(1, CLEAN) > home.timeline.passed());
 }
 
 #[test]

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::milestone::Milestone;
-use super::stream::{Need, Stream, fence_on, watch_next};
-use crate::backend::{Capture, Fence, Graph, RawStream, StreamKind};
+use super::stream::{Need, Stream, watch_next};
+use crate::backend::{Fence, RawStream, StreamKind};
 use crate::error::Result;
 use crate::policy::{SMALL, Unfenced};
 use crate::sync::unmodelled::{AtomicBool, AtomicUsize};
@@ -13,7 +13,7 @@ use crate::sync::{AtomicU64, Mutex, Ordering};
 
 /// The stamp of memory that no queued work can touch.
 pub(crate) const CLEAN: u64 = 0;
-/// The stamp of memory that only the timeline's graph can touch.
+/// The stamp of memory that only the graphs of its cache can touch.
 pub(crate) const GRAPH_ONLY: u64 = 1;
 /// A stuck stream keeps this many fences: its oldest one, and its newest.
 const MAX_FENCES: usize = 16;
@@ -22,8 +22,6 @@ const MAX_FENCES: usize = 16;
 /// epoch `e` has passed, no work can touch memory whose stamp is `e` or less.
 pub(crate) struct Timeline {
     pub stream: Arc<Stream>,
-    /// The graph that the stream was capturing, if the timeline belongs to a capture.
-    pub graph: Option<Arc<Graph>>,
     /// Whether each free records a fence, because the stream cannot be reached later.
     pub eager: bool,
     /// A free of this many bytes or more records a fence. A stream starts *lazy*, with none that do.
@@ -35,8 +33,6 @@ pub(crate) struct Timeline {
     passed: Arc<AtomicU64>,
     /// The fences not yet seen to pass, by rising epoch.
     fences: Mutex<VecDeque<(u64, Fence)>>,
-    /// For a capture, the running work that can still touch memory which it took under pressure.
-    earlier_work: Mutex<Vec<Cover>>,
 }
 
 const LAZY: usize = usize::MAX;
@@ -53,15 +49,18 @@ pub(crate) enum Cover {
 }
 
 impl Timeline {
-    pub(crate) fn new(stream: Arc<Stream>, graph: Option<Arc<Graph>>) -> Self {
-        let eager = matches!(stream.kind, StreamKind::Borrowed | StreamKind::PerThread);
+    pub(super) fn new(stream: Arc<Stream>) -> Self {
+        let fence_from = match stream.kind {
+            StreamKind::Borrowed => 0,
+            // No other thread can fence it without making all such streams wait for each other.
+            StreamKind::PerThread => SHARED,
+            StreamKind::Kept | StreamKind::Framework => LAZY,
+        };
         Self {
-            eager,
-            fence_from: AtomicUsize::new(if eager { 0 } else { LAZY }),
+            eager: stream.kind == StreamKind::Borrowed,
+            fence_from: fence_from.into(),
             may_fence_from_outside: AtomicBool::new(true),
-            earlier_work: Mutex::default(),
             stream,
-            graph,
             epoch: AtomicU64::new(GRAPH_ONLY + 1),
             passed: Arc::new(AtomicU64::new(GRAPH_ONLY)),
             fences: Mutex::default(),
@@ -75,23 +74,28 @@ impl Timeline {
     }
 
     /// For a stream that is new to a pool whose threads have wanted each other's memory.
-    pub(crate) fn shared_from_the_start(mut self) -> Self {
+    pub(super) fn shared_from_the_start(mut self) -> Self {
         self.share();
         *self.may_fence_from_outside.get_mut() = false;
         self
     }
 
     /// From now on the stream's thread fences large blocks as it frees them. The legacy stream has no
-    /// such thread, and a capture no such moment.
+    /// such thread.
     pub(crate) fn share(&self) {
         let is_created = self.stream.raw.handle != RawStream::LEGACY;
-        if self.stream.kind == StreamKind::Kept && is_created && self.graph.is_none() {
+        if self.stream.kind == StreamKind::Kept && is_created {
             self.fence_from.fetch_min(SHARED, Ordering::Relaxed);
         }
     }
 
-    pub(crate) fn is_shared(&self) -> bool {
+    fn is_shared(&self) -> bool {
         !self.eager && self.fence_from.load(Ordering::Relaxed) != LAZY
+    }
+
+    /// Whether other threads take part in a created stream's memory.
+    pub(crate) fn is_contested(&self) -> bool {
+        self.stream.kind == StreamKind::Kept && self.is_shared()
     }
 
     /// Whether another thread is waiting for the stream's own to fence it.
@@ -105,7 +109,7 @@ impl Timeline {
         self.share();
         self.fence_from.store(if self.is_shared() { WANTED } else { LAZY }, Ordering::Relaxed);
         let is_first = self.may_fence_from_outside.load(Ordering::Relaxed);
-        let goes_in = is_first || !unfenced.may_stay() || self.graph.is_some();
+        let goes_in = is_first || !unfenced.may_stay();
         if goes_in {
             watch_next();
         }
@@ -113,7 +117,7 @@ impl Timeline {
     }
 
     #[inline(always)]
-    pub(crate) fn fences_free_of(&self, len: usize) -> bool {
+    pub(super) fn fences_free_of(&self, len: usize) -> bool {
         len >= self.fence_from.load(Ordering::Relaxed)
     }
 
@@ -124,55 +128,13 @@ impl Timeline {
 
     /// The same, with a fence right behind the work so far, if this thread can record one.
     pub(crate) fn stamp_fenced(&self) -> u64 {
-        if !self.eager && (self.graph.is_some() || !self.stream.is_used_here()) {
-            return self.now();
-        }
-        if let Ok(Some((epoch, _))) = self.close_epoch(Need::Free) {
-            return epoch;
-        }
-        if self.is_capturing_its_graph() { GRAPH_ONLY } else { self.now() }
+        let closed = self.is_ours().then(|| self.close_epoch(Need::Free).ok().flatten());
+        closed.flatten().map_or_else(|| self.now(), |(epoch, _)| epoch)
     }
 
-    /// The capture has taken memory that this work can still touch.
-    pub(crate) fn on_took_busy_memory(&self, work: Cover) {
-        self.earlier_work.lock().push(work);
-    }
-
-    /// Blocks until only the graph can touch a capture's memory. Returns false if that cannot be known.
-    pub(crate) fn wait_for_earlier_work(&self) -> Result<bool> {
-        let earlier = self.earlier_work.lock().clone();
-        for work in earlier {
-            match work {
-                Cover::Nothing => {}
-                Cover::Fence(fence) => fence.wait()?,
-                Cover::Unreachable => return Ok(false),
-            }
-        }
-        Ok(true)
-    }
-
-    /// A thread that drops a block of another thread's per-thread stream may have used it on its own,
-    /// which is where cudarc would free it.
-    pub(super) fn fence_stranger(&self) -> Result<Option<Fence>> {
-        let RawStream { context, handle, .. } = self.stream.raw;
-        fence_on(&*self.stream.driver, RawStream::new(context, handle), None)
-    }
-
-    fn is_capturing_its_graph(&self) -> bool {
-        let Some(own) = &self.graph else { return false };
-        let state = self.stream.driver.capture(self.stream.raw);
-        !self.stream.is_another_threads()
-            && matches!(state, Ok(Capture::On(graph)) if graph.id == own.id)
-    }
-
-    /// Whether a graph can still touch any of the timeline's memory.
-    pub(crate) fn is_held_by_graph(&self) -> bool {
-        self.graph.as_ref().is_some_and(|graph| !graph.is_gone())
-    }
-
-    /// Whether nothing will be allocated on this timeline again.
-    pub(crate) fn is_abandoned(&self) -> bool {
-        self.graph.as_ref().map_or_else(|| self.stream.is_abandoned(), |graph| graph.is_gone())
+    /// Whether a free on this thread may make calls on the stream.
+    pub(super) fn is_ours(&self) -> bool {
+        self.eager || self.stream.is_used_here()
     }
 
     /// The earliest fence that covers `stamp`, recorded now if there is none. A later one would also
@@ -203,10 +165,17 @@ impl Timeline {
 
     /// The highest stamp that is known to be clean, after asking the driver.
     pub(crate) fn poll(&self) -> Result<u64> {
+        // If the stream has caught up, one query answers for all its fences.
+        let newest = Some(self.fences.lock())
+            .filter(|all| all.len() > 2)
+            .and_then(|all| all.back().cloned());
+        if let Some((epoch, _)) = newest.filter(|(_, fence)| fence.has_passed() == Ok(true)) {
+            self.passed.fetch_max(epoch, Ordering::AcqRel);
+        }
         loop {
             let oldest = self.fences.lock().front().cloned();
             let Some((epoch, fence)) = oldest else { break };
-            let passed = fence.has_passed();
+            let passed = if epoch <= self.passed() { Ok(true) } else { fence.has_passed() };
             match passed {
                 Ok(false) => break,
                 Ok(true) => _ = self.passed.fetch_max(epoch, Ordering::AcqRel),
@@ -226,7 +195,8 @@ impl Timeline {
         fence: &Fence,
     ) -> Result<Milestone> {
         let own = timelines.find(|timeline| {
-            timeline.stream.raw == stream && timeline.stream.kind == StreamKind::Kept
+            timeline.stream.raw == stream
+                && matches!(timeline.stream.kind, StreamKind::Kept | StreamKind::PerThread)
         });
         let place = own.map(|own| (own.end_epoch(), own.passed.clone()));
         fence.record(stream).map(|()| Milestone { fence: fence.clone(), place })

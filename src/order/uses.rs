@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use super::destination::Destination;
+use super::home::Home;
 use super::milestone::Milestone;
 use super::stream::{Need, Stream};
-use super::timeline::{CLEAN, Cover, Timeline};
+use super::timeline::{CLEAN, Cover};
 use super::wait::Wait;
 use crate::backend::{AnyStream, Driver, Fence, Graph, RawStream};
 use crate::error::{Error, Result, code};
@@ -75,6 +76,8 @@ struct Slot {
     mark: Mark,
     /// How many uses were noted before it.
     number: u64,
+    /// The driver's id of the stream, where it has one and the pool does not hold the stream.
+    stream_id: Option<u64>,
 }
 
 enum Mark {
@@ -113,7 +116,7 @@ impl Uses {
     pub(crate) fn begin(
         &self,
         driver: &Arc<dyn Driver>,
-        home: Option<&Timeline>,
+        home: Option<&Home>,
         next: Use,
     ) -> Result<Option<Fence>> {
         let destination = match Destination::of(&**driver, next.stream)? {
@@ -129,6 +132,11 @@ impl Uses {
         };
         let capture = destination.capture();
         let mut state = self.0.lock();
+        let is_offered = matches!(next.tracking, Tracking::Offered(_)) && capture.is_none();
+        let stream_id = is_offered.then(|| driver.stream_id(next.stream)).flatten();
+        if let Some(fence) = state.repeated_read(&next, stream_id) {
+            return Ok(Some(fence));
+        }
         state.order(home, &next, &destination)?;
         let home_stream = home.map(|home| &home.stream).filter(|home| home.raw == next.stream);
         let Some(mark) = state.mark_for(driver, home_stream, &next, capture)? else {
@@ -136,6 +144,7 @@ impl Uses {
         };
         let fence = if let Mark::Eager(fence) = &mark { Some(fence.clone()) } else { None };
         state.note(home, &next, capture, u64::MAX, mark);
+        state.slots.last_mut().expect("just noted").stream_id = stream_id;
         Ok(fence)
     }
 
@@ -143,7 +152,7 @@ impl Uses {
     /// how many uses have been noted so far.
     pub(crate) fn prepare(
         &self,
-        home: Option<&Timeline>,
+        home: Option<&Home>,
         next: &Use,
         destination: &Destination,
     ) -> Result<u64> {
@@ -154,7 +163,7 @@ impl Uses {
     /// The second half, once the work and then `milestone` are queued.
     pub(crate) fn finish(
         &self,
-        home: Option<&Timeline>,
+        home: Option<&Home>,
         done: &Use,
         capture: Option<u64>,
         noted_before: u64,
@@ -204,7 +213,7 @@ impl Uses {
     }
 
     /// What a freed block must wait for, beyond the order of its home stream.
-    pub(crate) fn waits_at_free(uses: Option<&Self>, home: Option<&Timeline>) -> Vec<Wait> {
+    pub(crate) fn waits_at_free(uses: Option<&Self>, home: Option<&Home>) -> Vec<Wait> {
         let mut waits = Vec::new();
         if let Some(home) = home.filter(|home| home.stream.is_another_threads()) {
             match home.fence_stranger() {
@@ -226,23 +235,36 @@ impl Uses {
             // An earlier fence may have been recorded between the announcement and the work.
             Mark::Lazy { stream, .. } => Wait::for_stream(stream, Need::Free),
         }));
+        waits.retain(|wait| !wait.is_known_to_be_over());
         waits
     }
 }
 
 impl State {
+    /// The fence of an earlier read on the very same stream, if no write has come since. That read has
+    /// done all the waiting, as for weights that every launch reads.
+    fn repeated_read(&self, next: &Use, stream_id: Option<u64>) -> Option<Fence> {
+        stream_id.filter(|_| next.intent == Intent::Read)?;
+        let reads = self.slots.iter().rev().take_while(|slot| slot.intent == Intent::Read);
+        let mut own =
+            reads.filter(|slot| slot.stream_id == stream_id && slot.stream == next.stream);
+        // A lazy write may have been announced before that read, and queued after it.
+        let is_exact = self.slots.iter().all(|slot| slot.intent == Intent::Read || slot.is_exact());
+        match &own.next()?.mark {
+            Mark::Eager(fence) if is_exact => Some(fence.clone()),
+            _ => None,
+        }
+    }
+
     /// Makes the stream wait for the block's last owner, and for the uses that conflict with `next`.
-    fn order(
-        &mut self,
-        home: Option<&Timeline>,
-        next: &Use,
-        destination: &Destination,
-    ) -> Result<()> {
+    fn order(&mut self, home: Option<&Home>, next: &Use, destination: &Destination) -> Result<()> {
         let capture = destination.capture();
         let at_home = home.is_some_and(|home| home.stream.raw == next.stream);
         match home {
             Some(home) if at_home => home.stream.on_named(),
-            Some(home) if !self.is_fenced() && home.stream.is_used_elsewhere() => home.share(),
+            Some(home) if !self.is_fenced() && home.stream.is_used_elsewhere() => {
+                home.timeline.share()
+            }
             _ => {}
         }
         if next.intent == Intent::Exclusive {
@@ -262,7 +284,7 @@ impl State {
             && !matches!(next.tracking, Tracking::None)
         {
             let cover = match capture {
-                None => home.cover(self.inherited, Need::Order)?,
+                None => home.timeline.cover(self.inherited, Need::Order)?,
                 Some(_) if in_home_graph => {
                     home.stream.fence(Need::Order, capture)?.map_or(Cover::Nothing, Cover::Fence)
                 }
@@ -357,7 +379,7 @@ impl State {
     /// `noted_before` uses: another borrower may have noted more since.
     fn note(
         &mut self,
-        home: Option<&Timeline>,
+        home: Option<&Home>,
         next: &Use,
         capture: Option<u64>,
         noted_before: u64,
@@ -379,7 +401,14 @@ impl State {
         if is_fenced && intent == Intent::Write && home.is_some_and(|h| h.stream.raw == stream) {
             self.inherited = CLEAN;
         }
-        self.slots.push(Slot { stream, intent, capture, mark, number: self.noted });
+        self.slots.push(Slot {
+            stream,
+            intent,
+            capture,
+            mark,
+            number: self.noted,
+            stream_id: None,
+        });
         self.noted += 1;
     }
 }

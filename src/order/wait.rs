@@ -55,7 +55,9 @@ impl Wait {
     /// What is left to wait for, if anything.
     pub(crate) fn poll(self, need: Need) -> Option<Self> {
         let wait = match self {
-            Self::Stream(stream) => Self::for_stream(stream, need),
+            Self::Stream(stream) if need != Need::AvoidGrowth || !stream.is_used_elsewhere() => {
+                Self::for_stream(stream, need)
+            }
             other => other,
         };
         let over: Result<bool> = match &wait {

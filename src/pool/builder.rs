@@ -5,17 +5,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::modes::Choices;
-use super::variables::{parse_duration, parse_mode, variable};
+use super::variables::{check_slack, parse_duration, parse_mode, parse_slack, variable};
 use super::{EndHook, HostPool, Inner, Pool};
 use crate::backend::{Backend, Source};
 use crate::copy::Staging;
 use crate::error::{Error, Result};
-use crate::heap::{Heap, HeapMode};
-use crate::policy::{self, BASE_PAGE, GLOBAL_GRACE};
+use crate::heap::{Heap, HeapMode, HeapSettings};
+use crate::policy::GLOBAL_GRACE;
 use crate::report::Report;
 use crate::residency::Residency;
 use crate::size::parse_share;
-use crate::store::{Shared, Store, Waiting};
+use crate::store::{Settings, Shared, Store, release_after};
 
 /// The configuration of a [`Pool`], from [`Pool::builder`].
 ///
@@ -35,6 +35,8 @@ pub struct Builder {
     pinned_limit: Option<usize>,
     heap_mode: Option<HeapMode>,
     timeout: Option<Duration>,
+    slack: Option<f64>,
+    release_after: Option<Duration>,
     on_end: Option<EndHook>,
     modes: Choices,
     reads_env: bool,
@@ -63,9 +65,25 @@ impl Builder {
     /// Lets a request that does not fit wait this long for queued work to finish, or for other
     /// threads to free memory. By default it fails at once.
     ///
-    /// It still fails at once if it could not fit beside the blocks that its own thread allocated.
+    /// Waiting requests are served in the order in which they came. One that exceeds the limit itself
+    /// still fails at once.
     pub fn wait_at_limit(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
+    }
+
+    /// Once the pool holds `1 + share` times the most that was ever live, it acts as at a limit wherever
+    /// that avoids growth: it moves pages, and makes one stream wait for another on the GPU. If that is not
+    /// enough it grows, so this never causes an error. It covers device and pinned memory.
+    ///
+    /// By default the pool aims at about 3%, but makes no stream wait, and grows if the moves do not die down.
+    pub fn slack(self, share: f64) -> Self {
+        Self { slack: Some(share), ..self }
+    }
+
+    /// Has a background thread return the memory that no request has needed for this long. That takes up
+    /// to twice the time. By default memory stays until a trim.
+    pub fn release_after(self, idle: Duration) -> Self {
+        Self { release_after: Some(idle), ..self }
     }
 
     /// How the pool gets device and pinned memory from the driver.
@@ -116,6 +134,8 @@ impl Builder {
     /// | `STRATAPOOL_DEVICE_LIMIT` | [`device_limit`](Self::device_limit) | `8GiB`, `8 gb`, `50%` of the device |
     /// | `STRATAPOOL_PINNED_LIMIT` | [`pinned_limit`](Self::pinned_limit) | `512MiB`, `25%` of the machine |
     /// | `STRATAPOOL_WAIT_AT_LIMIT` | [`wait_at_limit`](Self::wait_at_limit) | `500ms`, `2 s` |
+    /// | `STRATAPOOL_SLACK` | [`slack`](Self::slack) | `0.05`, `5%` |
+    /// | `STRATAPOOL_RELEASE_AFTER` | [`release_after`](Self::release_after) | `10s` |
     /// | `STRATAPOOL_HEAP_MODE` | [`heap_mode`](Self::heap_mode) | `auto`, `pages`, `segments` |
     ///
     /// An empty variable counts as unset. The variables for [`trace`](Self::trace),
@@ -145,25 +165,33 @@ impl Builder {
         })?;
         let mode = self.setting(self.heap_mode, "HEAP_MODE", parse_mode)?.unwrap_or_default();
         let timeout = self.setting(self.timeout, "WAIT_AT_LIMIT", parse_duration)?;
-        let waiting = match timeout {
-            Some(timeout) => Waiting { timeout, grace: Duration::ZERO },
-            None => Waiting { timeout: Duration::ZERO, grace: self.grace },
+        let settings = Settings {
+            timeout: timeout.unwrap_or_default(),
+            grace: if timeout.is_some() { Duration::ZERO } else { self.grace },
+            slack: self.setting(self.slack, "SLACK", parse_slack)?.map(check_slack).transpose()?,
         };
+        let idle = self.setting(self.release_after, "RELEASE_AFTER", parse_duration)?;
 
         let modes = self.modes.resolve()?;
         // Each block is then a segment, and peers are let into those in another way than into pages.
         let mode = if modes.pass_through { HeapMode::Segments } else { mode };
         let host = HostPool::with_modes(&modes);
-        let store = |residency, source: Box<dyn Source>, page, limit| {
+        let store = |residency, source: Box<dyn Source>, limit| {
             let names = host.store().shared().worker_names.clone();
             let observer = modes.observer(residency, Some(&driver))?;
             let shared = Shared::new(residency, Some(driver.clone()), names, observer);
-            Ok::<_, Error>(Store::new(shared, Heap::new(source, mode, page, limit), waiting))
+            let heap = HeapSettings { mode, limit, is_device: residency != Residency::Pinned };
+            Ok::<_, Error>(Store::new(shared, Heap::new(source, heap), settings))
         };
-        let page = policy::device_page(device.capacity(), device_limit);
-        let device =
-            store(Residency::Device { ordinal: driver.ordinal() }, device, page, device_limit)?;
-        let pinned = store(Residency::Pinned, pinned, BASE_PAGE, pinned_limit)?;
+        let device = store(Residency::Device { ordinal: driver.ordinal() }, device, device_limit)?;
+        let pinned = store(Residency::Pinned, pinned, pinned_limit)?;
+        if let Some(idle) = idle {
+            release_after(idle, [&device, &pinned, host.store()].map(Store::lease)).map_err(
+                |error| {
+                    Error::Config(format!("release_after cannot start its thread: {error}").into())
+                },
+            )?;
+        }
         let inner = Arc::new(Inner { host, pinned, device, backend, on_end: self.on_end });
         Staging::attach(inner.device.shared(), Arc::<Inner<B>>::downgrade(&inner));
         Ok(Pool { inner })

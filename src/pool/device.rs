@@ -153,6 +153,16 @@ impl<B: Backend> DeviceAllocator<'_, B> {
         let request = Request::new(bytes, Access::gpu(self.stream));
         self.from.inner.device.reserve(Some(self.stream), &request, |_| ())
     }
+
+    /// Returns idle device memory to the driver until at most `bytes` are reserved, or as near as can be,
+    /// and says how much. It covers every stream. What stays is in one piece where it can be.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Pool::trim`].
+    pub fn trim_to(&self, bytes: usize) -> Result<usize> {
+        self.from.inner.device.trim_to(bytes)
+    }
 }
 
 /// The request's own stream is the one that counts.

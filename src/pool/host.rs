@@ -12,13 +12,12 @@ use crate::buffer::HostBuffer;
 use crate::bump::Arenas;
 use crate::debug::Modes;
 use crate::error::{Error, Result};
-use crate::heap::{Heap, HeapMode};
-use crate::policy::BASE_PAGE;
+use crate::heap::{Heap, HeapMode, HeapSettings};
 use crate::range::Extent;
 use crate::request::{Access, Request};
 use crate::residency::Residency;
 use crate::stats::{Allocation, Usage};
-use crate::store::{Shared, Store, Waiting};
+use crate::store::{Settings, Shared, Store};
 
 /// A caching pool of ordinary host memory, for what only the CPU touches. It needs no driver.
 ///
@@ -53,9 +52,10 @@ impl HostPool {
 
     pub(super) fn with_modes(modes: &Modes) -> Self {
         let observer = modes.observer(Residency::Pageable, None).expect("only a driver can fail");
-        let heap = Heap::new(Box::new(System::new()), HeapMode::Auto, BASE_PAGE, None);
+        let settings = HeapSettings { mode: HeapMode::Auto, limit: None, is_device: false };
+        let heap = Heap::new(Box::new(System::new()), settings);
         let shared = Shared::new(Residency::Pageable, None, Arc::default(), observer);
-        let store = Store::new(shared, heap, Waiting::default());
+        let store = Store::new(shared, heap, Settings::default());
         Self { inner: Arc::new(Inner { arenas: Arenas::default(), store }), tag: None }
     }
 
@@ -132,7 +132,7 @@ impl HostPool {
     pub fn trim(&self) -> Result<usize> {
         self.store().shared().fork_epoch.check()?;
         self.inner.arenas.empty_the_idle();
-        self.store().trim()
+        self.store().trim_to(0)
     }
 
     #[inline]

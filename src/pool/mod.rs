@@ -5,6 +5,7 @@ mod device;
 mod diagnose;
 mod host;
 mod modes;
+mod partition;
 mod pinned;
 mod timer;
 mod variables;
@@ -17,6 +18,7 @@ pub use builder::Builder;
 pub use device::DeviceAllocator;
 pub use diagnose::validate;
 pub use host::HostPool;
+pub use partition::{Partition, PartitionGuard};
 pub use pinned::PinnedAllocator;
 pub use timer::{Timer, Timing};
 
@@ -111,7 +113,33 @@ impl<B: Backend> Pool<B> {
     /// The driver's first failure. The rest is trimmed all the same.
     pub fn trim(&self) -> Result<usize> {
         let Inner { host, pinned, device, .. } = &*self.inner;
-        [device.trim(), pinned.trim(), host.trim()].into_iter().sum()
+        [device.trim_to(0), pinned.trim_to(0), host.trim()].into_iter().sum()
+    }
+
+    /// Changes the [limit on device memory](Builder::device_limit), and gives back what exceeds it.
+    /// `usize::MAX` means none.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Config`] if the pages of live blocks, or of work that has not finished within a second,
+    /// exceed `bytes`. The old limit then stays.
+    pub fn set_device_limit(&self, bytes: usize) -> Result<()> {
+        self.inner.device.set_limit(bytes)
+    }
+
+    /// The same for [pinned memory](Builder::pinned_limit).
+    ///
+    /// # Errors
+    ///
+    /// As for [`set_device_limit`](Self::set_device_limit).
+    pub fn set_pinned_limit(&self, bytes: usize) -> Result<()> {
+        self.inner.pinned.set_limit(bytes)
+    }
+
+    /// Sets the peaks of live and reserved bytes to what they are now, in every partition too.
+    pub fn reset_peaks(&self) {
+        let Inner { host, pinned, device, .. } = &*self.inner;
+        [device, pinned, host.store()].into_iter().for_each(Store::reset_peaks);
     }
 
     /// Lets the kernels of `peer`'s device use this pool's device memory, old and new.

@@ -150,6 +150,15 @@ impl<B: Backend> PinnedAllocator<'_, B> {
         }
         self.from.inner.pinned.reserve_huge(&Request::new(bytes, Access::Transfer))
     }
+
+    /// Unpins idle memory until at most `bytes` are reserved, or as near as can be, and says how much.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Pool::trim`].
+    pub fn trim_to(&self, bytes: usize) -> Result<usize> {
+        self.from.inner.pinned.trim_to(bytes)
+    }
 }
 
 impl<'a, B: Backend, A: Allocator<'a>> Allocator<'a> for PinnedAllocator<'_, B, A> {

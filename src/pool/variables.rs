@@ -51,3 +51,18 @@ pub(super) fn parse_duration(text: &str) -> Result<Duration> {
     duration
         .ok_or_else(|| Error::Config(format!("{text:?} is not a time, such as 500ms or 2s").into()))
 }
+
+pub(super) fn parse_slack(text: &str) -> Result<f64> {
+    let (number, unit) = text.strip_suffix('%').map_or((text, 1.0), |number| (number, 100.0));
+    let share = number.trim_end().parse::<f64>();
+    check_slack(
+        share.map_err(|_| {
+            Error::Config(format!("{text:?} is not a share, such as 0.05 or 5%").into())
+        })? / unit,
+    )
+}
+
+pub(super) fn check_slack(share: f64) -> Result<f64> {
+    let error = || Error::Config(format!("a slack of {share} is not 0 or more").into());
+    Some(share).filter(|&share| share >= 0.0).ok_or_else(error)
+}

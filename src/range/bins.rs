@@ -68,6 +68,14 @@ impl Bins {
         Some(row * ROW + self.rows.get(row)?.occupied.trailing_zeros() as usize)
     }
 
+    pub(super) fn occupied_downwards(&self) -> impl Iterator<Item = usize> {
+        let rows = self.rows.iter().enumerate().rev().filter(|(_, row)| row.occupied != 0);
+        rows.flat_map(|(number, row)| {
+            let columns = (0..ROW).rev().filter(|column| row.occupied >> column & 1 != 0);
+            columns.map(move |column| number * ROW + column)
+        })
+    }
+
     #[cold]
     fn grow(&mut self, rows: usize) {
         self.rows.resize(rows, Row { occupied: 0, heads: [NIL; ROW] });

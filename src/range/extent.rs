@@ -9,7 +9,7 @@ pub(crate) struct Extent {
     pub start: usize,
     pub len: usize,
     /// Extents of different regions never merge, even where they touch.
-    pub region: u32,
+    pub region: u64,
 }
 
 impl Extent {
@@ -25,10 +25,5 @@ impl Extent {
     /// Whether `next` carries on where this extent stops.
     pub(crate) fn continues_into(self, next: Self) -> bool {
         self.end() == next.start && self.region == next.region
-    }
-
-    /// The part of this extent that is made of whole pages.
-    pub(crate) fn whole_pages(self, page: usize) -> Option<Self> {
-        self.with_bounds(self.start.next_multiple_of(page), self.end() / page * page)
     }
 }

@@ -34,6 +34,7 @@ impl RangeId {
 pub(crate) struct Placed {
     pub id: RangeId,
     pub start: usize,
+    pub len: usize,
     /// The highest stamp with which any part of the range was freed.
     pub stamp: u64,
 }
@@ -58,7 +59,7 @@ enum State<T> {
 struct Node<T> {
     start: usize,
     len: usize,
-    region: u32,
+    region: u64,
     below: u32,
     above: u32,
     state: State<T>,
@@ -133,7 +134,7 @@ impl<T> Ranges<T> {
             let rest = self.split(node, len);
             self.link(rest, stamp);
         }
-        Some(Placed { start: self.node(node).start, id: self.occupy(node, value), stamp })
+        Some(Placed { start: self.node(node).start, len, id: self.occupy(node, value), stamp })
     }
 
     #[inline]
@@ -166,6 +167,25 @@ impl<T> Ranges<T> {
         );
         nodes.dedup();
         self.give_away(nodes)
+    }
+
+    /// The same, but it looks only at the `count` longest free ranges.
+    pub(crate) fn drain_longest_edges(&mut self, count: usize) -> Vec<(Extent, u64)> {
+        let is_gap = |node| matches!(self.node(node).state, State::Gap);
+        let is_edge = |&node: &u32| is_gap(self.node(node).below) || is_gap(self.node(node).above);
+        let nodes = self.longest_first().take(count).filter(is_edge).collect();
+        self.give_away(nodes)
+    }
+
+    /// The length of a free range that is within a bin of the longest.
+    pub(crate) fn longest(&self) -> usize {
+        self.longest_first().take(2).map(|node| self.node(node).len).max().unwrap_or(0)
+    }
+
+    /// The top, and then the other free ranges by falling bin.
+    fn longest_first(&self) -> impl Iterator<Item = u32> {
+        let listed = self.bins.occupied_downwards().flat_map(|bin| self.list(self.bins.head(bin)));
+        self.list(self.top).chain(listed).map(|(node, _)| node)
     }
 
     /// The free ranges of about `min_len` or more, with their stamps.

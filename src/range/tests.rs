@@ -95,10 +95,6 @@ fn a_part_of_an_extent_keeps_its_region_and_is_never_empty() {
     assert_eq!(at(100, 900).with_bounds(300, 500), Some(at(300, 500)));
     assert_eq!(at(100, 900).with_bounds(300, 300), None);
     assert_eq!(at(100, 900).with_bounds(500, 300), None);
-
-    assert_eq!(at(200, 500).whole_pages(100), Some(at(200, 500)));
-    assert_eq!(at(201, 599).whole_pages(100), Some(at(300, 500)));
-    assert_eq!(at(201, 399).whole_pages(100), None);
 }
 
 /// More spare room would break the cost of a block's books, and less would make growth quadratic.

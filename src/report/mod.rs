@@ -11,7 +11,7 @@ use crate::debug::Debugger;
 use crate::error::{Error, Result};
 use crate::heap::HeapMode;
 use crate::residency::Residency;
-use crate::stats::{Allocation, Damage, Owner, Share, Shares, UNTAGGED, Usage};
+use crate::stats::{Allocation, Damage, Headroom, Owner, Share, Shares, UNTAGGED, Usage};
 use crate::store::{LiveBlock, Store, holders};
 
 /// How many of the largest allocations a report lists for each kind of memory.
@@ -69,6 +69,8 @@ pub struct MemoryReport {
     pub limit_wait_seconds: f64,
     /// The first hundred findings of [checked mode](crate::Builder::checked), oldest first.
     pub damage: Vec<Damage>,
+    #[cfg_attr(feature = "serde", serde(skip))]
+    headroom: Option<Headroom>,
 }
 
 /// How a pool gets one kind of memory from the driver, from [`Pool::heaps`](crate::Pool::heaps).
@@ -164,6 +166,7 @@ impl MemoryReport {
             limit_waits,
             limit_wait_seconds: waited.as_secs_f64(),
             damage: checker.map_or_else(Vec::new, |checker| checker.all()),
+            headroom: store.headroom(),
         }
     }
 }
@@ -191,7 +194,7 @@ impl HeapInfo {
         Ok(Self {
             residency: store.shared().residency,
             mode: if paging.is_ok() { HeapMode::Pages } else { HeapMode::Segments },
-            page_bytes: store.heap().page(),
+            page_bytes: store.heap().step(),
             reason,
         })
     }

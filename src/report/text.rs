@@ -9,7 +9,8 @@ use bytesize::ByteSize;
 use super::{HeapInfo, MemoryReport, Report};
 use crate::backend::Call;
 use crate::heap::HeapMode;
-use crate::stats::{Allocation, Share, UNTAGGED, printable};
+use crate::policy::LARGE_PAGE;
+use crate::stats::{Allocation, Headroom, Share, UNTAGGED, printable};
 
 /// A longer table ends with a count of the rest. The data has them all.
 const ROWS: usize = 12;
@@ -81,6 +82,15 @@ fn details(f: &mut Formatter<'_>, kind: &MemoryReport) -> fmt::Result {
         let time = Duration::try_from_secs_f64(kind.limit_wait_seconds).unwrap_or_default();
         let (count, plural) = (kind.limit_waits, if kind.limit_waits == 1 { "" } else { "s" });
         write!(f, "\n\n{residency}: {count} request{plural} waited for room, {time:.1?} in all")?;
+    }
+    // A few pages are only the room that any pool has to grow. With no limit, what would fit depends on
+    // the machine's other users.
+    match (kind.headroom, kind.usage.limit_bytes) {
+        (Some(headroom), Some(_)) if headroom.stranded > LARGE_PAGE => write!(f, "\n\n{residency}: {headroom}")?,
+        (Some(Headroom { stranded, .. }), None) if stranded > 8 * LARGE_PAGE => {
+            write!(f, "\n\n{residency}: {} of the cached memory is stranded between live blocks", size(stranded))?;
+        }
+        _ => {}
     }
     for (place, damage) in kind.damage.iter().enumerate() {
         write!(f, "{}\n{damage}", if place == 0 { "\n" } else { "" })?;

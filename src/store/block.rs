@@ -8,12 +8,11 @@ use once_cell::race::OnceBox;
 use super::observer::{FreedOn, LiveBlock, OwnWork};
 use super::shared::Shared;
 use crate::backend::{Fence, RawStream};
-use crate::cache::{
-    BlockId, BlockInfo, BlockSpec, Cache, CacheState, FreedBlock, KeepAlive, Slot, block_len,
-};
+use crate::cache::{BlockId, BlockInfo, BlockSpec, Cache, CacheState, FreedBlock, KeepAlive, Slot};
 use crate::error::{Error, Result};
-use crate::order::{CLEAN, GRAPH_ONLY, Intent, Timeline, Use, Uses};
-use crate::range::Placed;
+use crate::heap::{PartitionId, Zone};
+use crate::order::{CLEAN, Cover, GRAPH_ONLY, Home, Intent, Need, Use, Uses};
+use crate::range::{GRAIN, Placed};
 use crate::residency::Residency;
 use crate::stats::Allocation;
 
@@ -24,10 +23,10 @@ use crate::stats::Allocation;
 ///
 /// - the table of caches is alive, held by the store or else by this cache's [`KeepAlive`];
 /// - so the cache is, which only the table's drop frees;
-/// - and the cache's timeline does not change.
+/// - and the cache's home does not change.
 pub(crate) struct RawBlock {
     slot: NonNull<Slot<Shared>>,
-    timeline: Option<NonNull<Timeline>>,
+    home: Option<NonNull<Home>>,
     address: usize,
     /// As requested.
     len: usize,
@@ -39,22 +38,22 @@ pub(crate) struct RawBlock {
     uses: ManuallyDrop<OnceBox<Uses>>,
 }
 
-// SAFETY: the pointers stand for shared references to a `Slot` and a `Timeline`, which are `Sync`.
-unsafe impl Send for RawBlock where Timeline: Sync {}
+// SAFETY: the pointers stand for shared references to a `Slot` and a `Home`, which are `Sync`.
+unsafe impl Send for RawBlock where Home: Sync {}
 // SAFETY: as above.
-unsafe impl Sync for RawBlock where Timeline: Sync {}
+unsafe impl Sync for RawBlock where Home: Sync {}
 
 impl RawBlock {
     /// `state` is that of the slot's cache.
     #[inline]
     pub(super) fn empty(slot: &Slot<Shared>, state: &mut CacheState, align: usize) -> Self {
         state.on_handle_made();
-        let timeline = state.timeline().map(|timeline| NonNull::from(&**timeline));
+        let home = state.home().map(|home| NonNull::from(&**home));
         Self {
             slot: NonNull::from(slot),
-            timeline,
+            home,
             // An empty host slice must be aligned and not null. cudarc's empty buffers are null.
-            address: if timeline.is_some() { 0 } else { align },
+            address: if home.is_some() { 0 } else { align },
             len: 0,
             inherited: CLEAN,
             id: None,
@@ -101,11 +100,15 @@ impl RawBlock {
         &self.slot().cache
     }
 
-    /// The timeline of a device block's own stream.
+    /// `None` for host memory.
     #[inline]
-    pub(crate) fn home(&self) -> Option<&Timeline> {
-        // SAFETY: this handle is counted, so the cache still holds this timeline.
-        self.timeline.map(|timeline| unsafe { timeline.as_ref() })
+    pub(crate) fn home(&self) -> Option<&Home> {
+        // SAFETY: this handle is counted, so the cache still holds this home.
+        self.home.map(|home| unsafe { home.as_ref() })
+    }
+
+    pub(crate) fn partition(&self) -> PartitionId {
+        self.cache().lock().key().partition
     }
 
     pub(super) fn stream(&self) -> Option<RawStream> {
@@ -141,9 +144,10 @@ impl RawBlock {
         let id = self.id.as_ref().filter(|_| !self.shared().fork_epoch.is_inherited());
         let (len, info) = match id.and_then(|id| self.cache().lock().live_block(id)) {
             Some((extent, info)) => (extent.len, info),
-            None => {
-                (block_len(self.len), BlockInfo { requested: self.len, ..BlockInfo::default() })
-            }
+            None => (
+                self.len.next_multiple_of(GRAIN),
+                BlockInfo { requested: self.len, ..BlockInfo::default() },
+            ),
         };
         let mut block = self.shared().describe(self.address, len, info, self.stream());
         block.allocation.address = self.address as u64;
@@ -157,17 +161,24 @@ impl RawBlock {
     }
 
     /// Zeroes a new block at once if it was allocated in a capture. The work that is to fill it may never
-    /// run, and the last owner's bytes would show.
+    /// run, and the last owner's bytes would show. Scratch that graphs share may be in use by one now.
     #[inline]
     pub(crate) fn clear_if_captured(&self) -> Result<()> {
-        match self.home().filter(|home| home.graph.is_some() && self.len > 0) {
-            None => Ok(()),
-            Some(home) if !home.wait_for_earlier_work()? => Err(Error::Unsupported(
-                "the only memory left for this capture is still in use, and cannot be zeroed",
-            )),
-            // SAFETY: the block is new, and no work but the graph's can touch it, which cannot run yet.
-            Some(home) => unsafe { home.stream.driver.zero_now(self.address, self.len) },
+        let is_captured = |home: &&Home| home.graph.is_some() && !home.shares_scratch();
+        let Some(home) = self.home().filter(is_captured).filter(|_| self.len > 0) else {
+            return Ok(());
+        };
+        match home.timeline.cover(self.inherited, Need::Order)? {
+            Cover::Nothing => {}
+            Cover::Fence(fence) => fence.wait()?,
+            Cover::Unreachable => {
+                return Err(Error::Unsupported(
+                    "the only memory left for this capture is still in use, and cannot be zeroed",
+                ));
+            }
         }
+        // SAFETY: the block is new, and no work but the graph's can touch it, which cannot run yet.
+        unsafe { home.stream.driver.zero_now(self.address, self.len) }
     }
 
     /// Orders work that is about to be queued: see [`Uses::begin`].
@@ -243,7 +254,7 @@ impl RawBlock {
     /// Ends the handle under the cache's lock. Once that is released, another thread may free the cache.
     #[inline(always)]
     fn give_back(&self, put: impl FnOnce(&mut CacheState)) -> Option<KeepAlive> {
-        let mut state = self.cache().lock();
+        let mut state = self.slot().lock_to_free();
         put(&mut state);
         state.on_handle_dropped()
     }
@@ -261,13 +272,13 @@ impl RawBlock {
         let id = self.id.take()?;
         let home = self.home().filter(|_| at_home);
         let pays_for_events =
-            |home: &Timeline| uses.get().is_some_and(|uses| uses.has_event_on(home.stream.raw));
+            |home: &Home| uses.get().is_some_and(|uses| uses.has_event_on(home.stream.raw));
         let is_precise = home.is_some_and(pays_for_events);
         let waits = Uses::waits_at_free(uses.get(), home);
         let stamp = match home {
             // The next owner may start on another stream, and should then wait for no later work.
-            Some(home) if is_precise => home.stamp_fenced(),
-            Some(home) => home.stamp_free(self.len),
+            Some(home) if is_precise && home.graph.is_none() => home.timeline.stamp_fenced(),
+            Some(home) => home.stamp_free(self.len, self.inherited),
             // Work that the cache's own graph has captured has no slot.
             None => self.home().map_or(CLEAN, |_| self.inherited.max(GRAPH_ONLY)),
         };
@@ -278,19 +289,42 @@ impl RawBlock {
     #[inline(never)]
     fn drop_fenced(&mut self) -> Option<KeepAlive> {
         let (freed, mut unwanted) = (self.surrender(), None);
+        if freed.as_ref().is_some_and(|freed| !freed.waits.is_empty()) {
+            self.cache().poll_if_due();
+        }
         self.give_back(|state| unwanted = freed.map(|freed| state.free_after_waits(freed)))
     }
 
-    /// The drop of a block whose store has an observer, or was inherited through a fork.
+    /// The drop of a block that no stream but its home has used.
+    #[inline(always)]
+    fn drop_lazily(&mut self) -> Option<KeepAlive> {
+        let (mut id, stamp) =
+            (self.id.take(), self.home().map_or(CLEAN, |home| home.timeline.now()));
+        if self.slot().is_contended()
+            && let Some(small) = id.take_if(|id| id.zone == Zone::Small)
+        {
+            id = Some(self.slot().post(small, stamp).err()?);
+        }
+        self.give_back(|state| {
+            if let Some(id) = id {
+                state.free(id, stamp);
+            }
+        })
+    }
+
+    /// The drop of a block whose store [is diverted](Shared::is_diverted).
     #[cold]
     fn drop_diverted(&mut self) -> Option<KeepAlive> {
         self.shared().fork_epoch.check().ok()?;
         let on = self.freed_on();
-        if let Some(freed) = self.surrender()
-            && let Some(observer) = self.shared().observer()
-        {
-            observer.on_free(self.cache(), self.address as u64, freed, on);
+        match (self.surrender(), self.shared().observer()) {
+            (Some(freed), Some(observer)) => {
+                observer.on_free(self.cache(), self.address as u64, freed, on);
+            }
+            (Some(freed), None) => self.cache().free(freed),
+            (None, _) => return self.give_back(|_| ()),
         }
+        self.shared().queue.on_free();
         self.give_back(|_| ())
     }
 }
@@ -316,19 +350,12 @@ impl Drop for RawBlock {
     fn drop(&mut self) {
         let _keep_alive = if self.shared().is_diverted() {
             self.drop_diverted()
-        // An arena's chunk has a range but no length.
-        } else if self.uses.get().is_some()
-            || self.home().is_some_and(|home| home.fences_free_of(self.len))
-            || self.len == 0
+        } else if self.uses.get().is_none()
+            && self.home().is_none_or(|it| it.frees_lazily(self.len))
         {
-            self.drop_fenced()
+            self.drop_lazily()
         } else {
-            let (id, stamp) = (self.id.take(), self.home().map_or(CLEAN, Timeline::now));
-            self.give_back(|state| {
-                if let Some(id) = id {
-                    state.free(id, self.len, stamp);
-                }
-            })
+            self.drop_fenced()
         };
     }
 }

@@ -5,17 +5,21 @@ use std::sync::Arc;
 
 use super::tiers::Tiers;
 use crate::backend::Fence;
-use crate::cache::{Cache, IdleRange};
+use crate::cache::{Cache, IdleRange, Pick};
 use crate::error::Result;
-use crate::heap::{Backing, Plan, Wanted, Zone, subtract};
-use crate::order::{CLEAN, Cover, Need, Timeline};
+use crate::heap::{Backing, Plan, Room, Wanted, Zone, subtract};
+use crate::order::{CLEAN, Cover, Home, Need};
+use crate::policy::{BASE_PAGE, CANDIDATES};
 use crate::range::Extent;
 
 /// Whose free ranges a new block may be put together from, beside the free list.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub(super) enum Reach {
-    /// Those at the edges of the asking cache's memory. No page moves.
+    /// The longest ones at the edges of the asking cache's memory. No page moves.
     Edges,
+    /// Those of the asking cache that could give a page.
+    Pages,
+    /// All of the asking cache's that could be of use.
     Own,
     /// Also those of other caches that no work can touch.
     Completed,
@@ -23,13 +27,16 @@ pub(super) enum Reach {
 }
 
 /// One attempt to find memory for a cache.
+#[derive(Clone, Copy)]
 pub(super) struct Gather<'a> {
     pub tiers: &'a Tiers,
     pub asking: &'a Cache,
     pub wanted: Wanted,
     pub reach: Reach,
-    /// The heap moves pages rather than grow beyond this.
-    pub allowance: usize,
+    /// The heap moves pages, as far as it has any, rather than reserve more than this.
+    pub wished: usize,
+    /// The attempt fails rather than reserve more than this.
+    pub most: usize,
 }
 
 pub(super) struct Gathered {
@@ -48,7 +55,7 @@ struct Draft<'a> {
 /// Free ranges that were taken off one cache.
 struct Loan<'a> {
     cache: &'a Cache,
-    timeline: Option<Arc<Timeline>>,
+    home: Option<Arc<Home>>,
     ranges: Vec<IdleRange>,
 }
 
@@ -63,13 +70,14 @@ enum Ordered<'a> {
 impl<'a> Gather<'a> {
     /// Uses idle memory within reach, and new memory if there is room.
     pub(super) fn run(&self, backing: &mut Backing) -> Result<Option<Gathered>> {
-        backing.ensure_addresses(self.wanted.len, self.wanted.zone)?;
-        let home = self.asking.timeline();
+        let is_paged = backing.ensure_addresses(self.wanted)?;
+        let home = self.asking.home();
         let mut lenders: Vec<&Cache> = match self.reach {
-            Reach::Edges | Reach::Own => vec![self.asking],
+            Reach::Edges | Reach::Pages | Reach::Own => vec![self.asking],
             Reach::Completed | Reach::Everyone => self.tiers.caches.iter().collect(),
         };
         while let Some(draft) = self.draft(backing, home.as_deref(), &lenders) {
+            let ceiling = backing.ceiling();
             let outcome = match draft.order(home.as_deref()) {
                 Ok(Ordered::Yes { stamp, fences }) => self.map(backing, &draft.plan, stamp, fences),
                 Ok(Ordered::NotAfter(unreachable)) => {
@@ -79,12 +87,17 @@ impl<'a> Gather<'a> {
                 }
                 Err(error) => Err(error),
             };
-            if !matches!(outcome, Ok(Some(_))) {
-                self.put_back(draft);
+            if matches!(outcome, Ok(Some(_))) {
+                self.tiers.heap.free_list().on_needed();
+                return outcome;
             }
-            return outcome;
+            self.put_back(draft);
+            // Once the driver has said how much it has, another plan may fit.
+            if outcome.is_err() || backing.ceiling() >= ceiling {
+                return outcome;
+            }
         }
-        if backing.is_paged(self.wanted.zone) {
+        if is_paged || backing.room(self.most) < self.wanted.len {
             return Ok(None);
         }
         Ok(backing.add_segment(self.wanted)?.map(|extent| Gathered { extent, stamp: CLEAN }))
@@ -93,11 +106,18 @@ impl<'a> Gather<'a> {
     fn draft(
         &self,
         backing: &Backing,
-        home: Option<&Timeline>,
+        home: Option<&Home>,
         lenders: &[&'a Cache],
     ) -> Option<Draft<'a>> {
         let mut free_list = self.tiers.heap.free_list();
-        let listed = free_list.drain((self.reach == Reach::Edges).then_some(self.wanted.zone));
+        let listed = match self.reach {
+            Reach::Edges => free_list.drain_longest(self.wanted.area, CANDIDATES),
+            Reach::Pages => {
+                [free_list.drain(BASE_PAGE), free_list.drain_longest(self.wanted.area, CANDIDATES)]
+                    .concat()
+            }
+            _ => free_list.drain(0),
+        };
         let mut loans: Vec<Loan> = lenders.iter().map(|cache| self.borrow(cache, home)).collect();
 
         let idle_up_to = |stamp| {
@@ -111,10 +131,10 @@ impl<'a> Gather<'a> {
             _ if is_capture(home) => idle_up_to(CLEAN),
             _ => idle_up_to(u64::MAX),
         };
-        let plan = backing.plan(&idle_up_to(u64::MAX), movable, self.wanted, self.allowance);
+        let room = Room { wished: backing.room(self.wished), most: backing.room(self.most) };
+        let plan = backing.plan(&idle_up_to(u64::MAX), &movable, self.wanted, room);
 
-        let mut used: Vec<Extent> =
-            plan.iter().flat_map(|p| p.donors.iter().chain([&p.block])).copied().collect();
+        let mut used: Vec<Extent> = plan.iter().flat_map(|p| p.donors().chain([p.block])).collect();
         used.sort_unstable();
         let used_part = |extent: Extent, put_back: &mut dyn FnMut(Extent)| {
             let left = subtract(extent, &used);
@@ -136,36 +156,42 @@ impl<'a> Gather<'a> {
     }
 
     /// Takes off a cache the ranges that are within reach and could be of use.
-    fn borrow(&self, cache: &'a Cache, home: Option<&Timeline>) -> Loan<'a> {
-        let (timeline, is_asking) = (cache.timeline(), cache.is(self.asking));
-        let is_in_order = is_asking || in_stream_order(timeline.as_deref(), home);
+    fn borrow(&self, cache: &'a Cache, asking: Option<&Home>) -> Loan<'a> {
+        let (home, is_asking) = (cache.home(), cache.is(self.asking));
+        let is_in_order = is_asking || asking.zip(home.as_ref()).is_some_and(|(a, b)| a.follows(b));
         // Another thread's stream gets no new fence here.
-        let elsewhere =
-            timeline.as_ref().filter(|it| !is_in_order && it.stream.is_used_elsewhere());
-        let fenced = elsewhere.map_or(u64::MAX, |timeline| timeline.fenced());
+        let elsewhere = home.as_ref().filter(|it| !is_in_order && it.stream.is_used_elsewhere());
+        let fenced = elsewhere.map_or(u64::MAX, |home| home.timeline.fenced());
         let mut state = cache.lock();
         // A vacant cache can be bound at any time, but it gets memory only from the free list.
-        if state.timeline().map(Arc::as_ptr) != timeline.as_ref().map(Arc::as_ptr) {
-            return Loan { cache, timeline, ranges: Vec::new() };
+        if !state.still_has(home.as_ref()) {
+            return Loan { cache, home, ranges: Vec::new() };
         }
-        let passed = match &timeline {
-            Some(timeline) if !timeline.is_held_by_graph() => timeline.passed(),
+        let passed = match &home {
+            Some(home) if !home.is_held_by_graph() => home.timeline.passed(),
             _ => CLEAN,
         };
         // A capture can wait for nothing outside it.
-        let can_wait = !is_capture(home) || is_in_order;
+        let can_wait = !is_capture(asking) || is_in_order;
         let takes_all = is_asking || self.reach == Reach::Everyone && can_wait;
         let up_to = if takes_all { fenced } else { passed };
         let mut ranges = Vec::new();
-        if self.reach == Reach::Edges {
-            ranges = state.drain_edges(self.wanted.zone, up_to);
-        } else if is_asking || !state.is_held_by_graph() {
-            // A shorter range between two live blocks can neither hold the block nor give a page.
-            ranges = state.drain(self.wanted.len.min(self.tiers.heap.page()), up_to);
-            ranges.extend(Zone::ALL.into_iter().flat_map(|zone| state.drain_edges(zone, up_to)));
+        match self.reach {
+            Reach::Edges => ranges = state.drain_longest_edges(self.wanted.area.zone),
+            Reach::Pages => {
+                ranges = state.drain_longest_edges(self.wanted.area.zone);
+                ranges.extend(state.drain(Pick::AtLeast(BASE_PAGE), up_to));
+            }
+            _ if is_asking || !state.is_held_by_graph() => {
+                // A shorter range between two live blocks can neither hold the block nor give a page.
+                ranges = state.drain(Pick::AtLeast(self.wanted.len.min(BASE_PAGE)), up_to);
+                ranges
+                    .extend(Zone::ALL.into_iter().flat_map(|zone| state.drain_edges(zone, up_to)));
+            }
+            _ => {}
         }
         ranges.iter_mut().filter(|idle| idle.stamp <= passed).for_each(|idle| idle.stamp = CLEAN);
-        Loan { cache, timeline, ranges }
+        Loan { cache, home, ranges }
     }
 
     fn map(
@@ -175,7 +201,7 @@ impl<'a> Gather<'a> {
         stamp: u64,
         fences: Vec<Fence>,
     ) -> Result<Option<Gathered>> {
-        let moves_busy_pages = !fences.is_empty() && !plan.donors.is_empty();
+        let moves_busy_pages = !fences.is_empty() && plan.donors().next().is_some();
         let Some(()) = backing.carry_out(plan, fences)? else { return Ok(None) };
         let mut extent = plan.block;
         match plan.tail() {
@@ -197,29 +223,26 @@ impl<'a> Gather<'a> {
 
 impl<'a> Draft<'a> {
     /// Makes `home` wait for the work that can still touch the lent memory.
-    fn order(&self, home: Option<&Timeline>) -> Result<Ordered<'a>> {
+    fn order(&self, home: Option<&Home>) -> Result<Ordered<'a>> {
         let (mut stamp, mut fences, mut foreign) = (CLEAN, Vec::new(), Vec::new());
         let Some(home) = home else { return Ok(Ordered::Yes { stamp, fences }) };
-        let mut has_borrowed = false;
+        let moves_pages = self.plan.donors().next().is_some();
         for loan in &self.loans {
             let newest = loan.ranges.iter().map(|idle| idle.stamp).max().unwrap_or(CLEAN);
-            let Some(lender) = loan.timeline.as_deref().filter(|_| newest != CLEAN) else {
-                continue;
-            };
-            let is_home = std::ptr::eq(lender, home);
-            let is_ordered = is_home || in_stream_order(Some(lender), Some(home));
-            if is_home {
-                stamp = newest;
+            let Some(lender) = loan.home.as_deref().filter(|_| newest != CLEAN) else { continue };
+            let is_ordered = std::ptr::eq(lender, home) || home.follows(lender);
+            if is_ordered {
+                stamp = stamp.max(newest);
+                if !moves_pages || home.graph.is_some() {
+                    continue;
+                }
+            } else if !home.stream.driver.is_running(home.stream.raw)? {
+                return Ok(Ordered::NotAfter(loan.cache));
             }
-            has_borrowed |= !is_home;
-            if !is_home && home.graph.is_some() {
-                let work = lender.cover(newest, Need::Order);
-                home.on_took_busy_memory(work.unwrap_or(Cover::Unreachable));
-            }
-            if is_ordered && (self.plan.donors.is_empty() || home.graph.is_some()) {
-                continue;
-            }
-            match lender.cover(newest, if is_home { Need::Order } else { Need::Pressure }) {
+            match lender
+                .timeline
+                .cover(newest, if is_ordered { Need::Order } else { Need::Pressure })
+            {
                 Ok(Cover::Nothing) => {}
                 Ok(Cover::Fence(fence)) => {
                     foreign.extend((!is_ordered).then(|| fence.clone()));
@@ -229,20 +252,14 @@ impl<'a> Draft<'a> {
             }
         }
         foreign.iter().try_for_each(|fence| fence.hold_back(home.stream.raw))?;
-        // Stamped as a free is, since this may be the last chance to fence a borrowed stream.
-        Ok(Ordered::Yes {
-            stamp: if has_borrowed { home.stamp_free(self.plan.block.len) } else { stamp },
-            fences,
-        })
+        if !foreign.is_empty() {
+            // Stamped as a free is, since this may be the last chance to fence a borrowed stream.
+            stamp = home.timeline.stamp_free(self.plan.block.len);
+        }
+        Ok(Ordered::Yes { stamp, fences })
     }
 }
 
-fn is_capture(timeline: Option<&Timeline>) -> bool {
-    timeline.is_some_and(|timeline| timeline.graph.is_some())
-}
-
-/// Whether work queued on `home` from now on runs after that of `other` anyway.
-fn in_stream_order(other: Option<&Timeline>, home: Option<&Timeline>) -> bool {
-    let Some((other, home)) = other.zip(home) else { return false };
-    (other.stream.raw, other.stream.kind) == (home.stream.raw, home.stream.kind) && !home.eager
+fn is_capture(home: Option<&Home>) -> bool {
+    home.is_some_and(|home| home.graph.is_some())
 }

@@ -1,20 +1,19 @@
 //! What a request does when its cache has nothing that fits.
 #![forbid(unsafe_code)]
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::gather::{Gather, Gathered, Reach};
+use super::patience::Patience;
 use super::tiers::Tiers;
-use super::{reclaim, snapshot};
+use super::{lease, overtake, reclaim, snapshot, trim};
 use crate::backend::about_to_poll;
 use crate::cache::{BlockSpec, Cache};
-use crate::error::{Error, Result};
-use crate::heap::{Backing, Wanted};
+use crate::error::Result;
+use crate::heap::{Area, Backing, Wanted};
 use crate::order::{CLEAN, Need};
 use crate::policy::{self, SEGMENT_GRACE, TRIM_GRACE};
-use crate::range::{GRAIN, Placed};
-use crate::residency::Residency;
-use crate::sync::Backoff;
+use crate::range::Placed;
 
 /// One request's slow path. [`serve`](Self::serve) has the steps in order, cheapest first.
 pub(super) struct Miss<'a> {
@@ -22,97 +21,117 @@ pub(super) struct Miss<'a> {
     /// The caller has a handle to it, so it cannot be retired.
     cache: &'a Cache,
     spec: BlockSpec,
+    area: Area,
     /// Whether some memory was waiting for queued work or a graph, when a step last asked.
     is_work_queued: bool,
-    /// Each deadline starts when it is first needed.
-    timeout: Option<Backoff>,
-    grace: Option<Backoff>,
-    has_waited: bool,
+    has_trimmed_neighbours: bool,
 }
 
 impl<'a> Miss<'a> {
     pub(super) fn new(tiers: &'a Tiers, cache: &'a Cache, spec: BlockSpec) -> Self {
-        cache.lock().on_miss_begun();
-        Self {
-            tiers,
-            cache,
-            spec,
-            is_work_queued: false,
-            timeout: None,
-            grace: None,
-            has_waited: false,
-        }
+        let mut state = cache.lock();
+        state.on_miss_begun();
+        let area = Area { partition: state.key().partition, zone: spec.zone };
+        Self { tiers, cache, spec, area, is_work_queued: false, has_trimmed_neighbours: false }
     }
 
     pub(super) fn serve(mut self) -> Result<Placed> {
-        let (heap, len) = (&self.tiers.heap, self.spec.len);
-        if len > heap.ceiling() {
-            return Err(self.out_of_memory(heap.limit().is_some_and(|limit| len > limit)));
-        }
+        let mut patience = self.patience();
         loop {
-            let _polling = self.has_waited.then(about_to_poll);
-            self.cache.poll_pending(Need::AvoidGrowth);
-            if let Some(home) = self.cache.timeline().filter(|home| home.is_wanted()) {
-                home.stamp_fenced();
-            }
-            if let Some(placed) = self.reuse() {
+            self.check_size()?;
+            patience.await_turn();
+            let _polling = patience.has_waited().then(about_to_poll);
+            if let Some(placed) = self.take_idle_memory() {
                 return Ok(placed);
             }
-            let mut backing = heap.backing();
-            if let Some(placed) = self.take_from_quiet_caches(&backing) {
+            let mut backing = self.tiers.heap.backing();
+            if let Some(placed) = self.reuse_with(&backing) {
                 return Ok(placed);
+            }
+            if let Some(memory) = self.stay_within_slack(&mut backing)? {
+                return Ok(self.adopt(memory));
             }
             if let Some(memory) = self.grow(&mut backing)? {
                 return Ok(self.adopt(memory));
             }
             // The limit or the driver allows no more: the request is under pressure.
-            if self.could_fit(&backing) {
-                if let Some(memory) = self.take_from_all_caches(&mut backing)? {
-                    return Ok(self.adopt(memory));
-                }
-                if let Some(memory) = self.replace_segments(&mut backing)? {
-                    return Ok(self.adopt(memory));
-                }
+            if let Some(memory) = self.take_from_all_caches(&mut backing, usize::MAX)? {
+                return Ok(self.adopt(memory));
             }
-            self.wait(backing)?;
+            if let Some(memory) = self.replace_segments(&mut backing)? {
+                return Ok(self.adopt(memory));
+            }
+            self.wait(backing, &mut patience)?;
         }
     }
 
     /// For a request that can do without: it takes idle memory or grows, and goes no further.
     pub(super) fn serve_without_pressure(self) -> Option<Placed> {
-        self.cache.poll_pending(Need::AvoidGrowth);
-        self.reuse().or_else(|| {
+        self.take_idle_memory().or_else(|| {
             let mut backing = self.tiers.heap.backing();
-            self.take_from_quiet_caches(&backing)
+            self.reuse()
                 .or_else(|| Some(self.adopt(self.gather(Reach::Edges).run(&mut backing).ok()??)))
         })
     }
 
     /// A new segment that the driver knows to be just `bytes` long. To trim is the only way to make room.
-    pub(super) fn serve_from_own_segment(mut self, bytes: usize) -> Result<Placed> {
-        let Tiers { heap, waiting, .. } = self.tiers;
-        let mut backoff = Backoff::new(waiting.timeout.max(waiting.grace));
+    pub(super) fn serve_from_own_segment(self, bytes: usize) -> Result<Placed> {
+        let (heap, mut patience) = (&self.tiers.heap, self.patience());
         loop {
+            self.check_size()?;
+            patience.await_turn();
             let mut backing = heap.backing();
-            if let Some(extent) = backing.add_exact_segment(bytes, self.spec.zone)? {
+            if let Some(extent) = backing.add_exact_segment(bytes, self.area)? {
                 return Ok(self.adopt(Gathered { extent, stamp: CLEAN }));
             }
-            let at_limit = backing.is_at_limit();
+            let (at_limit, ceiling, before) =
+                (backing.is_at_limit(), backing.ceiling(), heap.reserved());
             drop(backing);
-            let (before, paused) = (heap.reserved(), Instant::now());
-            let is_hopeful = reclaim::trim_once(self.tiers)? || !waiting.timeout.is_zero();
-            if heap.reserved() >= before {
-                if self.spec.len > heap.ceiling() || !is_hopeful || !backoff.pause() {
-                    return Err(self.out_of_memory(at_limit));
-                }
-                self.on_paused_since(paused);
+            let grace =
+                if trim::once(self.tiers)? { self.tiers.settings.grace } else { Duration::ZERO };
+            if heap.reserved() >= before && !patience.pause(before, grace) {
+                return Err(snapshot::out_of_memory(self.tiers, &self.spec, at_limit, ceiling));
             }
         }
     }
 
-    /// The cache's own memory, and then the free list. This makes no slow call and waits for none.
+    fn patience(&self) -> Patience<'a> {
+        let timeout = if self.spec.may_wait { self.tiers.settings.timeout } else { Duration::ZERO };
+        Patience::new(&self.tiers.shared, self.spec.len, timeout)
+    }
+
+    /// No wait could help a request that exceeds the limit or the machine.
+    fn check_size(&self) -> Result<()> {
+        let (heap, len) = (&self.tiers.heap, self.spec.len);
+        if len <= heap.ceiling() {
+            return Ok(());
+        }
+        let at_limit = heap.limit().is_some_and(|limit| len > limit);
+        Err(snapshot::out_of_memory(self.tiers, &self.spec, at_limit, heap.ceiling_now()))
+    }
+
+    /// The cache's own memory, the free list, and the finished memory of other caches. This makes no slow
+    /// call, and waits for none.
+    fn take_idle_memory(&self) -> Option<Placed> {
+        if let Some(home) = self.cache.home().filter(|home| home.timeline.is_wanted()) {
+            home.timeline.stamp_fenced();
+        }
+        loop {
+            let may_be_more = self.cache.poll_briefly();
+            match self.reuse() {
+                None if may_be_more => {}
+                None => {
+                    return reclaim::from_lenders(self.tiers, self.cache, &self.spec, || {
+                        self.reuse()
+                    });
+                }
+                placed => return placed,
+            }
+        }
+    }
+
     fn reuse(&self) -> Option<Placed> {
-        let BlockSpec { len, align, zone, .. } = self.spec;
+        let BlockSpec { len, align, .. } = self.spec;
         if let Some(placed) = self.cache.lock().merge_and_allocate(&self.spec) {
             return Some(placed);
         }
@@ -121,53 +140,88 @@ impl<'a> Miss<'a> {
         let mut state = self.cache.lock();
         state.allocate(&self.spec).or_else(|| {
             let sizes = [policy::span(len, state.live_bytes()), len];
-            let extent = sizes.into_iter().find_map(|len| free_list.take(len, align, zone))?;
+            let extent = sizes.into_iter().find_map(|len| free_list.take(len, align, self.area))?;
             state.adopt_clean(extent, &self.spec)
         })
     }
 
-    /// The memory of streams and threads whose turn is over, as far as no work can touch it.
-    fn take_from_quiet_caches(&self, backing: &Backing) -> Option<Placed> {
-        // Whoever had the backing before may have left enough.
-        self.reuse().or_else(|| reclaim::spare(self.tiers, backing, self.cache, || self.reuse()))
+    /// What whoever had the backing before has left, and what streams and graphs that are gone have. A
+    /// capture in a partition also gets the scratch of those before it.
+    fn reuse_with(&self, backing: &Backing) -> Option<Placed> {
+        if let Some(home) =
+            self.cache.home().filter(|it| it.graph.is_some() && self.area.partition != 0)
+        {
+            reclaim::from_earlier_captures(self.tiers, backing, self.cache, &home);
+        }
+        self.reuse().or_else(|| {
+            (self.tiers.caches.len() <= policy::CANDIDATES)
+                .then(|| reclaim::abandoned(self.tiers, backing))?;
+            self.reuse()
+        })
     }
 
-    /// New pages, or a new segment. A large pinned block that would take the heap far beyond the most
-    /// that it has needed moves its cache's idle pages instead.
-    fn grow(&self, backing: &mut Backing) -> Result<Option<Gathered>> {
-        let (Tiers { shared, heap, .. }, BlockSpec { len, zone, .. }) = (self.tiers, self.spec);
-        if shared.residency == Residency::Pinned && len >= heap.page() && backing.is_paged(zone) {
-            let held = self.tiers.obstacles(self.cache);
-            let demand = (held.lasting + held.pending + len).max(shared.totals.peak());
-            let allowance = policy::pinned_allowance(backing.on_demand(demand));
-            if let Some(memory) = (Gather { allowance, ..self.gather(Reach::Own) }).run(backing)? {
-                return Ok(Some(memory));
-            }
+    /// If the program has set a slack, and growth would exceed it, this acts as at a limit.
+    fn stay_within_slack(&mut self, backing: &mut Backing) -> Result<Option<Gathered>> {
+        let (tiers, len) = (self.tiers, self.spec.len);
+        if tiers.settings.slack.is_none() || !tiers.is_tight(len) {
+            return Ok(None);
         }
+        self.take_from_all_caches(backing, tiers.allowance(len).max(tiers.heap.reserved()))
+    }
+
+    /// New pages, or a new segment. Where that would take the heap well beyond the most that was ever live,
+    /// the cache's idle pages move there instead, or idle segments go back first.
+    fn grow(&self, backing: &mut Backing) -> Result<Option<Gathered>> {
+        let (tiers @ Tiers { shared, heap, settings, .. }, len) = (self.tiers, self.spec.len);
         let mut gather = self.gather(Reach::Edges);
         gather.wanted.len = policy::span(len, self.cache.lock().live_bytes());
+        if shared.driver.is_none() || !tiers.is_tight(len) {
+            return gather.run(backing);
+        }
+        if backing.is_paged(self.area.zone) {
+            if settings.slack.is_some() || backing.may_move() {
+                (gather.reach, gather.wished) = (Reach::Pages, tiers.allowance(len));
+            }
+        } else if settings.slack.is_some()
+            || heap.reserved() + len > policy::segment_allowance(shared.totals.peak_with(len))
+        {
+            let _polling = about_to_poll();
+            _ = reclaim::all(tiers, backing, Need::AvoidGrowth);
+            if let Some(memory) = (Gather { most: 0, ..gather }).run(backing)? {
+                return Ok(Some(memory));
+            }
+            backing.release_segments()?;
+        }
         gather.run(backing)
     }
 
-    /// Learns what has finished on every stream, and says whether the live blocks leave room.
-    fn could_fit(&mut self, backing: &Backing) -> bool {
-        self.is_work_queued = reclaim::catch_up_all(self.tiers, backing, self.cache);
+    /// Idle memory wherever it is, moving pages if it is not in one piece, with no more than `most` reserved.
+    /// Last come what other streams have freed but may still be using, and pending blocks. For those this
+    /// stream then waits on the GPU.
+    fn take_from_all_caches(
+        &mut self,
+        backing: &mut Backing,
+        most: usize,
+    ) -> Result<Option<Gathered>> {
+        backing.settle();
+        let need = if most == usize::MAX { Need::Pressure } else { Need::AvoidGrowth };
+        self.is_work_queued = reclaim::catch_up_all(self.tiers, backing, self.cache, need);
         let obstacles = self.tiers.obstacles(self.cache);
-        obstacles.will_yield_to_work(self.spec.len, self.tiers.heap.ceiling())
-    }
-
-    /// Idle memory wherever it is, moving pages if it is not in one piece. Last comes what other streams
-    /// have freed but may still be using, for which this one then waits on the GPU.
-    fn take_from_all_caches(&self, backing: &mut Backing) -> Result<Option<Gathered>> {
+        if !obstacles.will_yield_to_work(self.spec.len, backing.ceiling().min(most)) {
+            return Ok(None);
+        }
+        let gather = |reach| Gather { wished: most, most, ..self.gather(reach) };
         for reach in [Reach::Own, Reach::Completed, Reach::Everyone] {
-            // The first try may be the one to learn that the driver has run out.
-            let was_exhausted = backing.is_exhausted();
-            let mut memory = self.gather(reach).run(backing)?;
-            if memory.is_none() && backing.is_exhausted() != was_exhausted {
-                memory = self.gather(reach).run(backing)?;
+            if let Some(memory) = gather(reach).run(backing)? {
+                return Ok(Some(memory));
             }
-            if memory.is_some() {
-                return Ok(memory);
+        }
+        for count in (0..).map(|round: u32| 1 << round.min(20)) {
+            if !overtake::pending(self.tiers, backing, self.cache, count)? {
+                break;
+            }
+            if let Some(memory) = gather(Reach::Everyone).run(backing)? {
+                return Ok(Some(memory));
             }
         }
         Ok(None)
@@ -175,66 +229,67 @@ impl<'a> Miss<'a> {
 
     /// Gives idle segments back, to make room for one of the right size.
     fn replace_segments(&mut self, backing: &mut Backing) -> Result<Option<Gathered>> {
-        if !backing.has_segments() && backing.is_paged(self.spec.zone) {
+        if !backing.has_segments() && backing.is_paged(self.spec.zone)
+            || !self
+                .tiers
+                .obstacles(self.cache)
+                .will_yield_to_work(self.spec.len, backing.ceiling())
+        {
             return Ok(None);
         }
-        self.is_work_queued = reclaim::all(self.tiers, backing).unwrap_or(false);
+        self.is_work_queued = reclaim::all(self.tiers, backing, Need::Pressure).unwrap_or(false);
         backing.release_idle()?;
         self.gather(Reach::Everyone).run(backing)
     }
 
-    /// Sleeps a little, if more could be freed meanwhile and the pool allows the time. Otherwise the
-    /// request has failed.
-    fn wait(&mut self, backing: Backing) -> Result<()> {
-        let (waiting, len) = (self.tiers.waiting, self.spec.len);
+    /// Has other pools give back what the driver lacks. Or else sleeps a little, if more could be freed
+    /// meanwhile and the pool allows the time. Otherwise the request has failed.
+    fn wait(&mut self, backing: Backing, patience: &mut Patience) -> Result<()> {
         let (at_limit, ceiling) = (backing.is_at_limit(), backing.ceiling());
-        let has_segments = backing.has_segments();
+        let (has_segments, is_exhausted) = (backing.has_segments(), backing.is_exhausted());
         drop(backing);
-        let obstacles = self.tiers.obstacles(self.cache);
-        let grace = waiting.grace.max(match (has_segments, obstacles.awaits_a_thread) {
-            (true, _) => SEGMENT_GRACE,
-            (false, true) => TRIM_GRACE,
-            (false, false) => Duration::ZERO,
-        });
-        let deadlines = [
-            obstacles
-                .could_yield_to_frees(len, ceiling)
-                .then_some(self.timeout.get_or_insert_with(|| Backoff::new(waiting.timeout))),
-            (self.is_work_queued && obstacles.will_yield_to_work(len, ceiling)).then_some(
-                self.grace.get_or_insert_with(|| Backoff::new(grace)).extended_to(grace),
-            ),
-        ];
-        let paused = Instant::now();
-        if !deadlines.into_iter().flatten().any(Backoff::pause) {
-            return Err(self.out_of_memory(at_limit));
+        if is_exhausted
+            && self.spec.may_wait
+            && !std::mem::replace(&mut self.has_trimmed_neighbours, true)
+            && lease::trim_neighbours(self.tiers)
+        {
+            return Ok(());
         }
-        self.on_paused_since(paused);
-        Ok(())
-    }
-
-    fn on_paused_since(&mut self, paused: Instant) {
-        let requests = u64::from(!std::mem::replace(&mut self.has_waited, true));
-        self.tiers.shared.on_waited(requests, paused.elapsed());
+        let obstacles = self.tiers.obstacles(self.cache);
+        let is_hopeful =
+            self.is_work_queued && obstacles.will_yield_to_work(self.spec.len, ceiling);
+        let grace = match (has_segments, obstacles.awaits_a_thread) {
+            _ if !is_hopeful || !self.spec.may_wait => Duration::ZERO,
+            (true, _) => self.tiers.settings.grace.max(SEGMENT_GRACE),
+            (false, true) => self.tiers.settings.grace.max(TRIM_GRACE),
+            (false, false) => self.tiers.settings.grace,
+        };
+        let failure = || snapshot::out_of_memory(self.tiers, &self.spec, at_limit, ceiling);
+        patience.pause(obstacles.lasting, grace).then_some(()).ok_or_else(failure)
     }
 
     fn gather(&self, reach: Reach) -> Gather<'a> {
-        let BlockSpec { len, align, zone, .. } = self.spec;
-        debug_assert!(len.is_multiple_of(GRAIN));
-        let (wanted, allowance) = (Wanted { len, align, zone }, usize::MAX);
-        Gather { tiers: self.tiers, asking: self.cache, wanted, reach, allowance }
+        let wanted = Wanted { len: self.spec.len, align: self.spec.align, area: self.area };
+        Gather {
+            tiers: self.tiers,
+            asking: self.cache,
+            wanted,
+            reach,
+            wished: usize::MAX,
+            most: usize::MAX,
+        }
     }
 
     fn adopt(&self, Gathered { extent, stamp }: Gathered) -> Placed {
         self.cache.lock().adopt(extent, stamp, &self.spec)
     }
-
-    fn out_of_memory(&self, at_limit: bool) -> Error {
-        snapshot::out_of_memory(self.tiers, &self.spec, at_limit)
-    }
 }
 
 impl Drop for Miss<'_> {
     fn drop(&mut self) {
-        self.cache.lock().on_miss_ended();
+        let mut state = self.cache.lock();
+        let newly_listed = state.on_miss_ended().then(|| state.key());
+        drop(state);
+        newly_listed.into_iter().for_each(|key| self.tiers.lenders.add(key));
     }
 }

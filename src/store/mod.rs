@@ -6,51 +6,65 @@
 
 mod block;
 mod gather;
+mod lease;
+mod lenders;
 mod miss;
 mod observer;
+mod overtake;
+mod partitions;
+mod patience;
+mod queue;
 mod reclaim;
 mod shared;
 mod shutdown;
 mod snapshot;
 mod tiers;
+mod trim;
 mod worker_names;
 
 use std::sync::Arc;
 
 pub(crate) use block::RawBlock;
+pub(crate) use lease::release_after;
 pub(crate) use observer::{FreedOn, LiveBlock, Observer, OwnWork, Placement};
 pub(crate) use shared::Shared;
 pub(crate) use snapshot::holders;
-pub(crate) use tiers::Waiting;
+pub(crate) use tiers::Settings;
 pub(crate) use worker_names::WorkerName;
 
-use crate::backend::{AnyStream, Capture};
-use crate::cache::{BlockId, BlockSpec, Cache, FreedBlock, Key};
+use crate::backend::{AnyStream, Capture, StreamKey};
+use crate::cache::{BlockId, BlockSpec, Cache, FreedBlock, Key, Pick, Slot};
 use crate::error::{Error, Result};
-use crate::heap::{Heap, Zone};
-use crate::order::{Need, Stream, Timeline};
-use crate::policy::SMALL;
+use crate::heap::{Heap, PartitionId, Zone};
+use crate::order::{Home, Need};
 use crate::range::{Extent, GRAIN, Placed};
 use crate::request::Request;
-use crate::stats::{Allocation, Usage};
-use crate::sync::{Ordering, prepare_bias, take_bias_slot};
-use crate::thread::ThreadId;
+use crate::stats::{Allocation, Headroom, Usage};
+use crate::sync::{prepare_bias, take_bias_slot};
+use lease::Lease;
 use miss::Miss;
 use tiers::Tiers;
 
-/// Dropping it closes the store, which its blocks may outlive. `None` only while dropping.
-pub(crate) struct Store(Option<Arc<Tiers>>);
+/// Dropping it closes the store, which its blocks may outlive. The tiers are `None` only while dropping.
+pub(crate) struct Store(Option<Arc<Tiers>>, Arc<Lease>);
+
+/// Whose cache a request goes to: a stream's in some partition, or else the thread's.
+type Requester<'a> = Option<(&'a dyn AnyStream, PartitionId)>;
 
 impl Store {
-    pub(crate) fn new(shared: Shared, heap: Heap, waiting: Waiting) -> Self {
+    pub(crate) fn new(shared: Shared, heap: Heap, settings: Settings) -> Self {
         prepare_bias();
-        let tiers = Arc::new(Tiers::new(shared, heap, waiting));
+        let tiers = Arc::new(Tiers::new(shared, heap, settings));
         if let Some(observer) = tiers.shared.observer() {
             let tiers = Arc::downgrade(&tiers);
-            observer
-                .on_open(Box::new(move || _ = tiers.upgrade().map(|it| reclaim::trim_once(&it))));
+            observer.on_open(Box::new(move || _ = tiers.upgrade().map(|it| trim::once(&it))));
         }
-        Self(Some(tiers))
+        let lease = Lease::new(&tiers);
+        Self(Some(tiers), lease)
+    }
+
+    pub(crate) fn lease(&self) -> Arc<Lease> {
+        self.1.clone()
     }
 
     #[inline(always)]
@@ -70,9 +84,9 @@ impl Store {
     /// Host memory, from the calling thread's cache.
     #[inline(always)]
     pub(crate) fn allocate_on_thread(&self, request: &Request) -> Result<RawBlock> {
-        let spec = BlockSpec::of(request, whole_zone(request))?;
+        let spec = BlockSpec::of(request)?;
         if !self.shared().is_diverted()
-            && let Some(block) = self.allocate_warm(thread_key(), &spec)
+            && let Some(block) = self.allocate_warm(Key::of_this_thread(), &spec)
         {
             return Ok(block);
         }
@@ -86,21 +100,33 @@ impl Store {
         stream: &dyn AnyStream,
         request: &Request,
     ) -> Result<RawBlock> {
-        let zone = if request.size < SMALL { Zone::Small } else { Zone::Main };
-        let spec = BlockSpec::of(request, zone)?;
+        let (spec, partition) = (BlockSpec::of(request)?, request.partition);
         if !self.shared().is_diverted()
             && !stream.may_be_capturing()
-            && let Some(block) = self.allocate_warm(Key::new(stream.key(), None), &spec)
+            && let key = Key::of_stream(stream.key()).in_partition(partition)
+            && let Some(block) = self.allocate_warm(key, &spec)
         {
             return Ok(block);
         }
-        self.allocate_slowly(Some(stream), spec.spill()).map(RawBlock::unspill)
+        self.allocate_slowly(Some((stream, partition)), spec.spill()).map(RawBlock::unspill)
+    }
+
+    /// The cache for a request. Threads that contend for a stream's have one each for small blocks.
+    #[inline(always)]
+    fn route(&self, key: Key, zone: Zone) -> (Key, Option<&Slot<Shared>>) {
+        let caches = &self.tiers().caches;
+        match caches.find(key) {
+            Some(slot) if slot.is_contended() && zone == Zone::Small => {
+                (key.on_this_thread(), caches.find(key.on_this_thread()))
+            }
+            found => (key, found),
+        }
     }
 
     #[inline(always)]
     fn allocate_warm(&self, key: Key, spec: &BlockSpec) -> Option<RawBlock> {
-        let slot = self.tiers().caches.find(key)?;
-        let mut state = slot.cache.lock();
+        let (key, Some(slot)) = self.route(key, spec.zone) else { return None };
+        let mut state = slot.lock_to_allocate();
         if state.key() != key || spec.len == 0 {
             return None;
         }
@@ -112,14 +138,21 @@ impl Store {
 
     #[cold]
     #[inline(never)]
-    fn allocate_slowly(&self, stream: Option<&dyn AnyStream>, spec: BlockSpec) -> Result<RawBlock> {
-        let mut block = self.join_cache(stream, spec.align)?;
+    fn allocate_slowly(&self, requester: Requester, spec: BlockSpec) -> Result<RawBlock> {
+        let mut block = self.join_cache(requester, &spec)?;
         match self.shared().observer() {
             _ if spec.len == 0 => {}
             Some(observer) => self.fill_observed(&mut block, spec, observer)?,
-            None => block.fill(Miss::new(self.tiers(), block.cache(), spec).serve()?, &spec),
+            None => block.fill(self.place(block.cache(), spec)?, &spec),
         }
         Ok(block)
+    }
+
+    /// A request that was diverted may still be warm, but must not pass those that are waiting.
+    fn place(&self, cache: &Cache, spec: BlockSpec) -> Result<Placed> {
+        let may_be_warm = !self.shared().queue.is_occupied();
+        let warm = may_be_warm.then(|| cache.lock().allocate(&spec)).flatten();
+        warm.map_or_else(|| Miss::new(self.tiers(), cache, spec).serve(), Ok)
     }
 
     fn fill_observed(
@@ -140,8 +173,7 @@ impl Store {
             spec.len = bytes.next_multiple_of(GRAIN);
             Miss::new(tiers, cache, spec).serve_from_own_segment(bytes)
         } else {
-            let warm = cache.lock().allocate(&spec);
-            warm.map_or_else(|| Miss::new(tiers, cache, spec).serve(), Ok)
+            self.place(cache, spec)
         };
         let placed = placed.inspect_err(|error| {
             if let Error::OutOfMemory(_) = error {
@@ -157,19 +189,19 @@ impl Store {
     /// Room for an arena to carve up. It counts as padding until the arena says otherwise.
     pub(crate) fn allocate_chunk(&self, request: &Request) -> Result<RawBlock> {
         self.shared().fork_epoch.check()?;
-        let mut spec = BlockSpec::of(request, Zone::Main)?;
-        spec.len = request.size.next_multiple_of(GRAIN);
+        let mut spec = whole(request)?;
         spec.info.requested = 0;
-        self.allocate_warm(thread_key(), &spec).map_or_else(|| self.allocate_slowly(None, spec), Ok)
+        self.allocate_warm(Key::of_this_thread(), &spec)
+            .map_or_else(|| self.allocate_slowly(None, spec), Ok)
     }
 
     /// Host memory for the pool's own transfers, if there is some to spare. It waits for no work, and
     /// returns nothing to the driver.
     pub(crate) fn allocate_to_spare(&self, request: &Request) -> Option<RawBlock> {
-        let spec = BlockSpec::of(request, Zone::Main).ok().filter(|_| !self.passes_through())?;
+        let spec = whole(request).ok().filter(|_| !self.passes_through())?;
         self.shared().fork_epoch.check().ok()?;
-        let mut block = self.allocate_warm(thread_key(), &spec).or_else(|| {
-            let mut block = self.join_cache(None, spec.align).ok()?;
+        let mut block = self.allocate_warm(Key::of_this_thread(), &spec).or_else(|| {
+            let mut block = self.join_cache(None, &spec).ok()?;
             let placed = Miss::new(self.tiers(), block.cache(), spec).serve_without_pressure()?;
             block.fill(placed, &spec);
             Some(block)
@@ -181,14 +213,17 @@ impl Store {
 
     /// An empty block of the cache of the stream, or else of the thread. While it lasts, the cache
     /// cannot be retired.
-    fn join_cache(&self, stream: Option<&dyn AnyStream>, align: usize) -> Result<RawBlock> {
-        let tiers @ Tiers { shared, caches, heap, .. } = self.tiers();
+    fn join_cache(&self, requester: Requester, spec: &BlockSpec) -> Result<RawBlock> {
+        let tiers @ Tiers { shared, caches, heap, partitions, .. } = self.tiers();
         shared.fork_epoch.check()?;
         take_bias_slot();
-        let empty = |slot: &_, state: &mut _| RawBlock::empty(slot, state, align);
-        let (Some(stream), Some(driver)) = (stream, &shared.driver) else {
-            return caches.join(thread_key(), || Ok(None), empty);
+        let empty = |slot: &_, state: &mut _| RawBlock::empty(slot, state, spec.align);
+        let (Some((stream, mut partition)), Some(driver)) = (requester, &shared.driver) else {
+            return caches.join(Key::of_this_thread(), || Ok((None, shared.totals.clone())), empty);
         };
+        if partition == 0 && shared.is_diverted() {
+            partition = partitions.of(stream.key());
+        }
         let raw = driver.identify(stream.stream())?;
         if raw.context != driver.context() {
             return Err(Error::WrongContext);
@@ -203,13 +238,15 @@ impl Store {
         {
             reclaim::abandoned(tiers, &backing);
         }
-        let key = Key::new(stream.key(), graph.as_ref().map(|graph| graph.id));
-        let timeline = || {
-            let new = Timeline::new(Stream::hold(driver, stream)?, graph);
-            let is_shared = tiers.is_shared.load(Ordering::Relaxed);
-            Ok(Some(Arc::new(if is_shared { new.shared_from_the_start() } else { new })))
+        let key = Key::of_stream(stream.key()).in_partition(partition);
+        let key =
+            graph.as_ref().map_or_else(|| self.route(key, spec.zone).0, |it| key.in_capture(it.id));
+        let binding = || {
+            let home = Home::new(tiers.timelines.of(driver, stream)?, graph);
+            let totals = partitions.totals(partition).unwrap_or_else(|| shared.totals.clone());
+            Ok((Some(Arc::new(home)), totals))
         };
-        let block = caches.join(key, timeline, empty)?;
+        let block = caches.join(key, binding, empty)?;
         block.home().inspect(|home| home.stream.on_named());
         Ok(block)
     }
@@ -222,8 +259,8 @@ impl Store {
         request: &Request,
         touch: impl FnOnce(Extent),
     ) -> Result<()> {
-        let mut spec = BlockSpec::of(request, whole_zone(request))?;
-        let handle = self.join_cache(stream, spec.align)?;
+        let mut spec = whole(request)?;
+        let handle = self.join_cache(stream.map(|stream| (stream, request.partition)), &spec)?;
         if spec.len == 0 || self.passes_through() {
             return Ok(());
         }
@@ -237,35 +274,78 @@ impl Store {
         touch(block.extent);
         cache.release(block);
         tiers.heap.free_list().on_prepaid();
-        reclaim::from(tiers, &tiers.heap.backing(), cache, 0, Need::AvoidGrowth).map(drop)
+        cache.poll_pending(Need::AvoidGrowth);
+        reclaim::from(tiers, cache, Pick::AtLeast(0), Need::AvoidGrowth).map(drop)
     }
 
     /// Adds one segment of huge pages to the free list. If there is no room, idle memory makes way.
     pub(crate) fn reserve_huge(&self, request: &Request) -> Result<()> {
         let tiers = self.tiers();
         tiers.shared.fork_epoch.check()?;
-        let spec = BlockSpec::of(request, Zone::Main)?;
+        let spec = whole(request)?;
         if spec.len == 0 || self.passes_through() {
             return Ok(());
         }
         let mut backing = tiers.heap.backing();
         if backing.add_huge_segment(spec.len)?.is_none() {
             if spec.len <= tiers.heap.ceiling() {
-                reclaim::all(tiers, &backing)?;
-                backing.trim()?;
+                reclaim::all(tiers, &backing, Need::Pressure)?;
+                backing.trim_to(0)?;
             }
             if backing.add_huge_segment(spec.len)?.is_none() {
-                return Err(snapshot::out_of_memory(tiers, &spec, backing.is_at_limit()));
+                let (at_limit, ceiling) = (backing.is_at_limit(), backing.ceiling());
+                drop(backing);
+                return Err(snapshot::out_of_memory(tiers, &spec, at_limit, ceiling));
             }
         }
         tiers.heap.free_list().on_prepaid();
         Ok(())
     }
 
-    /// Returns idle memory to the driver, and says how much.
-    pub(crate) fn trim(&self) -> Result<usize> {
+    /// Returns idle memory to the driver until at most `target` is reserved, and says how much.
+    pub(crate) fn trim_to(&self, target: usize) -> Result<usize> {
         self.shared().fork_epoch.check()?;
-        reclaim::trim(self.tiers())
+        trim::to(self.tiers(), target)
+    }
+
+    pub(crate) fn set_limit(&self, bytes: usize) -> Result<()> {
+        self.shared().fork_epoch.check()?;
+        trim::set_limit(self.tiers(), bytes)
+    }
+
+    pub(crate) fn reset_peaks(&self) {
+        let tiers = self.tiers();
+        if !tiers.shared.fork_epoch.is_inherited() {
+            // Each cache's share must be exact before, and it must learn the new peak after.
+            let publish =
+                || tiers.caches.iter().for_each(|cache| cache.lock().publish_live_bytes());
+            publish();
+            tiers.shared.totals.reset();
+            tiers.partitions.reset_peaks();
+            tiers.heap.backing().reset_peaks();
+            publish();
+        }
+    }
+
+    /// The partition with this name. A forked child gets none, and can allocate nothing anyway.
+    pub(crate) fn partition(&self, name: &Arc<str>) -> PartitionId {
+        let Tiers { shared, partitions, .. } = self.tiers();
+        if shared.fork_epoch.is_inherited() { 0 } else { partitions.named(name, &shared.totals) }
+    }
+
+    /// Serves a stream from a partition, until [`leave`](Self::leave).
+    pub(crate) fn enter(&self, stream: StreamKey, partition: PartitionId) {
+        if !self.shared().fork_epoch.is_inherited() {
+            self.tiers().partitions.enter(stream, partition);
+            self.shared().divert(1);
+        }
+    }
+
+    pub(crate) fn leave(&self, stream: StreamKey, partition: PartitionId) {
+        if !self.shared().fork_epoch.is_inherited() {
+            self.tiers().partitions.leave(stream, partition);
+            self.shared().divert(-1);
+        }
     }
 
     pub(crate) fn passes_through(&self) -> bool {
@@ -274,8 +354,19 @@ impl Store {
 
     /// The figures, after asking the driver which pending blocks have become free.
     pub(crate) fn usage(&self) -> Usage {
+        self.usage_of(None)
+    }
+
+    /// The same for one partition, or for all.
+    pub(crate) fn usage_of(&self, only: Option<PartitionId>) -> Usage {
         snapshot::caches(self.tiers()).for_each(|cache| cache.poll_pending(Need::AvoidGrowth));
-        snapshot::usage(self.tiers())
+        snapshot::usage(self.tiers(), only)
+    }
+
+    /// `None` while another thread is growing or trimming the heap.
+    pub(crate) fn headroom(&self) -> Option<Headroom> {
+        let tiers = Some(self.tiers()).filter(|tiers| !tiers.shared.fork_epoch.is_inherited())?;
+        Some(snapshot::headroom(tiers, &tiers.heap.try_backing()?, usize::MAX))
     }
 
     /// Each stream's handle and figures. A stream appears again for each graph that it has captured.
@@ -310,17 +401,17 @@ impl Store {
 
 impl Drop for Store {
     fn drop(&mut self) {
-        self.0.take().into_iter().for_each(shutdown::close);
+        let Some(tiers) = self.0.take() else { return };
+        if tiers.shared.fork_epoch.is_inherited() {
+            return std::mem::forget(tiers);
+        }
+        self.1.end();
+        shutdown::close(tiers);
     }
 }
 
-/// The zone of a request whose size plays no part in the choice.
-#[inline]
-fn whole_zone(request: &Request) -> Zone {
-    if request.write_combined { Zone::Combined } else { Zone::Main }
-}
-
-#[inline]
-fn thread_key() -> Key {
-    Key::new([ThreadId::current().index() as u64, 0], None)
+/// A request that goes among the large blocks, whatever its size.
+fn whole(request: &Request) -> Result<BlockSpec> {
+    let spec = BlockSpec::of(request)?;
+    Ok(BlockSpec { zone: if spec.zone == Zone::Small { Zone::Main } else { spec.zone }, ..spec })
 }

@@ -5,175 +5,195 @@
 #![forbid(unsafe_code)]
 
 use std::cmp::Reverse;
+use std::sync::Arc;
 
 use super::tiers::Tiers;
-use crate::backend::{about_to_poll, is_polling};
-use crate::cache::{Cache, Spare};
+use crate::backend::about_to_poll;
+use crate::cache::{BlockSpec, Cache, IdleRange, Pick, Spare};
 use crate::error::Result;
-use crate::heap::Backing;
-use crate::order::{CLEAN, Cover, Need, Timeline};
-use crate::policy::{AT_WORK_WITHIN, TRIM_GRACE, Unfenced, WORTH_RECLAIMING};
-use crate::sync::{Backoff, Ordering, spin_until};
+use crate::heap::{Backing, Zone};
+use crate::order::{CLEAN, Cover, Home, Need};
+use crate::policy::{AT_WORK_WITHIN, Unfenced, WORTH_RECLAIMING};
+use crate::sync::{Ordering, spin_until};
 use crate::thread::ThreadId;
 
-/// Before the heap grows: takes the memory of streams and threads whose turn is over, until `serve`
-/// succeeds.
-pub(super) fn spare<R>(
+const ALL: Pick = Pick::AtLeast(0);
+
+/// Before the heap grows: takes the finished memory of other caches, until `serve` succeeds.
+pub(super) fn from_lenders<R>(
     tiers: &Tiers,
-    backing: &Backing,
     asking: &Cache,
+    spec: &BlockSpec,
     serve: impl Fn() -> Option<R>,
 ) -> Option<R> {
-    let take = |mut offers: Vec<(&Cache, Spare)>| {
-        if offers.iter().map(|(_, spare)| spare.bytes).sum::<usize>() <= WORTH_RECLAIMING {
-            return None;
+    let key = asking.lock().key();
+    let lenders = tiers.lenders.some(&tiers.caches, key);
+    let take = |cache: &Cache, pick| {
+        cache.poll_briefly();
+        let is_taken = from(tiers, cache, pick, Need::AvoidGrowth).is_ok();
+        if cache.lock().holds_little() {
+            tiers.lenders.remove_if_poor(cache);
         }
-        if offers.iter().any(|(_, spare)| spare.user != Some(ThreadId::current())) {
-            spin_until(AT_WORK_WITHIN, || false);
-            offers.retain(|(cache, spare)| cache.lock().total_requested() == spare.total_requested);
-        }
-        offers.sort_by_key(|(_, spare)| Reverse(spare.bytes));
-        offers.into_iter().find_map(|(cache, spare)| {
-            from(tiers, backing, cache, spare.min_len, Need::AvoidGrowth).ok().and_then(|_| serve())
-        })
+        is_taken.then(&serve)?
     };
-    if let Some(served) = take(offers(tiers.on_shortage(asking).into_iter(), asking)) {
-        return Some(served);
+    // Large blocks are few and hold most of the bytes, so in a tight heap all caches share them.
+    if spec.zone == Zone::Main && !lenders.is_empty() && tiers.is_tight(spec.len) {
+        let served = lenders.iter().chain([&asking]).find_map(|cache| take(cache, Pick::Large));
+        if served.is_some() {
+            return served;
+        }
     }
-    abandoned(tiers, backing);
-    serve().or_else(|| {
-        let offers = offers(tiers.caches.iter(), asking);
-        tiers.caches.iter().for_each(|cache| cache.lock().on_looked_at());
-        take(offers)
-    })
+    let mut offers: Vec<(&Cache, Spare)> =
+        lenders.into_iter().filter_map(|it| offer(tiers, it)).collect();
+    let is_plenty = offers.iter().map(|(_, spare)| spare.bytes).sum::<usize>() > WORTH_RECLAIMING;
+    offers.retain(|(_, spare)| is_plenty || spare.is_abandoned);
+    if offers.iter().any(|(_, spare)| spare.user != Some(ThreadId::current())) {
+        spin_until(AT_WORK_WITHIN, || false);
+        offers.retain(|(cache, spare)| cache.lock().total_requested() == spare.total_requested);
+    }
+    offers.sort_by_key(|(_, spare)| Reverse(spare.bytes));
+    offers.into_iter().find_map(|(cache, spare)| take(cache, Pick::AtLeast(spare.min_len)))
 }
 
-fn offers<'a>(caches: impl Iterator<Item = &'a Cache>, asking: &Cache) -> Vec<(&'a Cache, Spare)> {
-    let others = caches.filter(|cache| !cache.is(asking));
-    others.filter_map(|cache| Some((cache, cache.lock().spare()?))).collect()
+fn offer<'a>(tiers: &Tiers, cache: &'a Cache) -> Option<(&'a Cache, Spare)> {
+    let is_abandoned = cache.home().is_some_and(|home| home.is_abandoned());
+    let mut state = cache.lock();
+    let (spare, is_poor) = (state.spare(is_abandoned), state.holds_little());
+    drop(state);
+    is_poor.then(|| tiers.lenders.remove_if_poor(cache));
+    Some((cache, spare?))
+}
+
+/// Gives a capture in a partition the scratch of that partition's other captures.
+pub(super) fn from_earlier_captures(tiers: &Tiers, _: &Backing, asking: &Cache, home: &Home) {
+    let partition = asking.lock().key().partition;
+    let id_of = |home: &Home| home.graph.as_ref().map(|graph| graph.id);
+    for cache in tiers.caches.iter().filter(|cache| cache.lock().key().partition == partition) {
+        let is_earlier = |other: &Arc<Home>| id_of(other).is_some() && id_of(other) < id_of(home);
+        let Some(other) = cache.home().filter(is_earlier) else { continue };
+        let (is_in_order, passed) = (home.follows(&other), other.timeline.passed());
+        let ranges = cache.lock().drain(ALL, if is_in_order { u64::MAX } else { passed });
+        if !ranges.is_empty() {
+            home.inherit_graphs(&other);
+        }
+        for mut range in ranges {
+            range.stamp = if range.stamp <= passed { CLEAN } else { range.stamp };
+            asking.lock().put_back(range);
+        }
+    }
 }
 
 /// Takes the memory of the streams and graphs that are gone, and lets go of them.
-pub(super) fn abandoned(tiers: &Tiers, backing: &Backing) {
+pub(super) fn abandoned(tiers: &Tiers, _: &Backing) {
     let _polling = about_to_poll();
     tiers.caches.retire(|cache| {
-        cache.timeline().is_some_and(|timeline| timeline.is_abandoned())
-            && from(tiers, backing, cache, 0, Need::AvoidGrowth).is_ok()
+        cache.home().is_some_and(|home| home.is_abandoned()) && {
+            relieve(tiers, cache, Need::AvoidGrowth);
+            from(tiers, cache, ALL, Need::AvoidGrowth).is_ok()
+        }
     });
 }
 
 /// Takes what it can from every cache. It goes on after a failure, and reports the first.
-pub(super) fn all(tiers: &Tiers, backing: &Backing) -> Result<bool> {
-    let reclaim = |cache| from(tiers, backing, cache, 0, Need::Pressure);
+pub(super) fn all(tiers: &Tiers, _: &Backing, need: Need) -> Result<bool> {
+    let reclaim = |cache| {
+        relieve(tiers, cache, need);
+        from(tiers, cache, ALL, need)
+    };
     let outcomes: Vec<_> = tiers.caches.iter().map(reclaim).collect();
     outcomes.into_iter().try_fold(false, |so_far, is_waiting| Ok(so_far | is_waiting?))
 }
 
-/// Moves a cache's clean ranges of about `min_len` or more to the free list.
-pub(super) fn from(
-    tiers: &Tiers,
-    backing: &Backing,
-    cache: &Cache,
-    min_len: usize,
-    need: Need,
-) -> Result<bool> {
-    let Progress { clean, is_waiting } = catch_up(tiers, backing, cache, min_len, need)?;
+/// Only learns what has finished. A cache whose fences fail keeps its memory, and the others may still
+/// have enough.
+pub(super) fn catch_up_all(tiers: &Tiers, _: &Backing, asking: &Cache, need: Need) -> bool {
+    tiers.caches.iter().fold(false, |so_far, cache| {
+        relieve(tiers, cache, need);
+        // The asking cache can use its own free ranges as they are.
+        let pick = if cache.is(asking) { Pick::AtLeast(usize::MAX) } else { ALL };
+        so_far | catch_up(tiers, cache, pick, need).is_ok_and(|progress| progress.is_waiting)
+    })
+}
+
+/// Frees what it can of the blocks that are pending or withheld.
+fn relieve(tiers: &Tiers, cache: &Cache, need: Need) {
+    tiers.shared.observer().inspect(|observer| observer.on_reclaim(cache, need));
+    cache.poll_pending(need);
+}
+
+/// Moves those of a cache's picked ranges that are clean to the free list.
+pub(super) fn from(tiers: &Tiers, cache: &Cache, pick: Pick, need: Need) -> Result<bool> {
+    let Progress { clean, home, is_waiting } = catch_up(tiers, cache, pick, need)?;
     if let Some(clean) = clean {
         // Under the free list's lock, so that the memory is never out of sight of a request.
         let mut free_list = tiers.heap.free_list();
-        let drained = cache.lock().drain(min_len, clean);
+        let mut state = cache.lock();
+        let is_same = state.still_has(home.as_ref()) && !state.is_held_by_graph();
+        let drained = if is_same { state.drain(pick, clean) } else { Vec::new() };
+        drop(state);
         drained.into_iter().for_each(|idle| free_list.put(idle.extent));
     }
     Ok(is_waiting)
 }
 
-/// Only learns what has finished. A cache whose fences fail keeps its memory, and the others may still
-/// have enough.
-pub(super) fn catch_up_all(tiers: &Tiers, backing: &Backing, asking: &Cache) -> bool {
-    tiers.caches.iter().fold(false, |so_far, cache| {
-        // The asking cache can use its own free ranges as they are.
-        let min_len = if cache.is(asking) { usize::MAX } else { 0 };
-        let progress = catch_up(tiers, backing, cache, min_len, Need::Pressure);
-        so_far | progress.is_ok_and(|progress| progress.is_waiting)
-    })
-}
-
 struct Progress {
     /// The highest clean stamp, if the cache has ranges to give.
     clean: Option<u64>,
+    home: Option<Arc<Home>>,
     is_waiting: bool,
 }
 
-/// Frees a cache's pending blocks where it can, and fences its free ranges of about `min_len` or more
-/// so that they become clean.
-fn catch_up(
-    tiers: &Tiers,
-    backing: &Backing,
-    cache: &Cache,
-    min_len: usize,
-    need: Need,
-) -> Result<Progress> {
-    if let Some(observer) = tiers.shared.observer()
-        && (need == Need::Pressure || is_polling())
-    {
-        observer.on_reclaim(cache, need);
-    }
-    cache.poll_pending(need);
+/// Fences a cache's picked ranges, so that they become clean.
+fn catch_up(tiers: &Tiers, cache: &Cache, pick: Pick, need: Need) -> Result<Progress> {
     let mut state = cache.lock();
-    let is_waiting = state.is_waiting();
-    let Some(newest) = state.newest_stamp(min_len) else {
-        return Ok(Progress { clean: None, is_waiting });
+    let (is_waiting, home) = (state.is_waiting(), state.home().cloned());
+    let Some(newest) = state.idle_ranges(pick).map(|range| range.stamp).max() else {
+        return Ok(Progress { clean: None, home, is_waiting });
     };
     if state.is_held_by_graph() {
-        return Ok(Progress { clean: None, is_waiting: true });
+        return Ok(Progress { clean: None, home, is_waiting: true });
     }
-    let Some(timeline) = state.timeline().cloned() else {
-        return Ok(Progress { clean: Some(CLEAN), is_waiting });
+    let Some(timeline) = home.as_ref().map(|home| &home.timeline) else {
+        return Ok(Progress { clean: Some(CLEAN), home, is_waiting });
     };
     drop(state);
-    let mut is_hopeless = false;
-    if may_fence(tiers, backing, cache, &timeline, min_len) {
-        is_hopeless = matches!(timeline.cover(newest, need)?, Cover::Unreachable) && timeline.eager;
+    let (mut clean, mut is_hopeless) = (timeline.passed(), false);
+    if newest > clean {
+        let unfenced = |fenced| unfenced(cache.lock().idle_ranges(pick), fenced);
+        if home.as_ref().is_some_and(|home| may_fence(tiers, home, unfenced)) {
+            is_hopeless =
+                matches!(timeline.cover(newest, need)?, Cover::Unreachable) && timeline.eager;
+        }
+        clean = timeline.poll()?;
     }
-    let clean = timeline.poll()?;
-    Ok(Progress { clean: Some(clean), is_waiting: is_waiting || clean < newest && !is_hopeless })
+    Ok(Progress {
+        clean: Some(clean),
+        is_waiting: is_waiting || clean < newest && !is_hopeless,
+        home,
+    })
 }
 
-/// Whether this thread should fence a cache's free ranges of about `min_len` or more, or else leave that
-/// to the thread that uses its stream.
-fn may_fence(
+/// Whether this thread should fence a cache's memory, or else leave that to the thread that uses its stream.
+pub(super) fn may_fence(
     tiers: &Tiers,
-    backing: &Backing,
-    cache: &Cache,
-    timeline: &Timeline,
-    min_len: usize,
+    home: &Home,
+    unfenced: impl FnOnce(u64) -> Unfenced,
 ) -> bool {
-    if !timeline.stream.is_used_elsewhere() {
+    if !home.stream.is_used_elsewhere() {
         return true;
     }
-    tiers.is_shared.store(true, Ordering::Relaxed);
-    let fenced = timeline.fenced();
-    let unfenced = cache.lock().unfenced(min_len, fenced);
-    unfenced != Unfenced::default() && (timeline.on_wanted(unfenced) || backing.is_closing())
+    tiers.timelines.on_wanted_elsewhere();
+    let unfenced = unfenced(home.timeline.fenced());
+    unfenced != Unfenced::default()
+        && (home.timeline.on_wanted(unfenced) || tiers.is_closing.load(Ordering::Relaxed))
 }
 
-/// Returns idle memory to the driver, and says how much. Queued work gets a moment to finish.
-pub(super) fn trim(tiers: &Tiers) -> Result<usize> {
-    let (mut released, mut backoff) = (0, Backoff::new(TRIM_GRACE));
-    while trim_pass(tiers, &mut released)? && backoff.pause() {}
-    Ok(released)
-}
-
-pub(super) fn trim_once(tiers: &Tiers) -> Result<bool> {
-    trim_pass(tiers, &mut 0)
-}
-
-fn trim_pass(tiers: &Tiers, released: &mut usize) -> Result<bool> {
-    let (mut backing, _polling) = (tiers.heap.backing(), about_to_poll());
-    let before = tiers.heap.reserved();
-    let is_waiting = all(tiers, &backing);
-    tiers.caches.retire(|_| true);
-    let trimmed = backing.trim();
-    *released += before - tiers.heap.reserved();
-    trimmed.and(is_waiting)
+/// The bytes of those ranges whose stamps are above `fenced`.
+pub(super) fn unfenced(ranges: impl Iterator<Item = IdleRange>, fenced: u64) -> Unfenced {
+    let mut bytes = Unfenced::default();
+    for range in ranges.filter(|range| range.stamp > fenced) {
+        *if range.zone == Zone::Small { &mut bytes.small } else { &mut bytes.large } +=
+            range.extent.len;
+    }
+    bytes
 }

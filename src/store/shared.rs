@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::observer::{LiveBlock, Observer};
+use super::queue::Queue;
 use super::worker_names::WorkerNames;
 use crate::backend::{Driver, RawStream};
 use crate::cache::{BlockInfo, PeakTotals};
@@ -13,7 +14,7 @@ use crate::process::ForkEpoch;
 use crate::residency::Residency;
 use crate::stats::{Allocation, Owner};
 use crate::sync::Ordering;
-use crate::sync::unmodelled::{AtomicU64, OnceLock};
+use crate::sync::unmodelled::{AtomicU32, AtomicU64, Mutex, OnceLock};
 
 /// The public fields never change.
 pub(crate) struct Shared {
@@ -26,8 +27,10 @@ pub(crate) struct Shared {
     /// For `copy`, which keeps a device store's staging here.
     pub attachment: OnceLock<Box<dyn Any + Send + Sync>>,
     observer: Option<Box<dyn Observer>>,
-    /// `fork_epoch`, or that of no process if there is an observer.
-    undiverted_in: ForkEpoch,
+    pub(super) queue: Queue,
+    /// The number of `fork_epoch`, or that of no process while there are `diversions`.
+    undiverted_in: AtomicU32,
+    diversions: Mutex<usize>,
     limit_waits: AtomicU64,
     limit_wait_nanos: AtomicU64,
     transferred: AtomicU64,
@@ -41,26 +44,39 @@ impl Shared {
         observer: Option<Box<dyn Observer>>,
     ) -> Self {
         let fork_epoch = ForkEpoch::now();
-        Self {
+        let shared = Self {
             residency,
             driver,
             fork_epoch,
             totals: Arc::default(),
             worker_names,
             attachment: OnceLock::new(),
-            undiverted_in: if observer.is_some() { ForkEpoch::NEVER } else { fork_epoch },
+            queue: Queue::default(),
+            undiverted_in: fork_epoch.number().into(),
+            diversions: Mutex::default(),
             observer,
             limit_waits: AtomicU64::new(0),
             limit_wait_nanos: AtomicU64::new(0),
             transferred: AtomicU64::new(0),
-        }
+        };
+        shared.observer.iter().for_each(|_| shared.divert(1));
+        shared
     }
 
-    /// Whether the store has an observer, or was inherited through a fork. One test covers both, so
-    /// that the debugging modes cost nothing while they are off.
+    /// Whether every call must take the slow path: the store has an observer, was inherited through a fork,
+    /// has requests waiting, or serves some stream from a partition. One test covers all, so that none of
+    /// them costs anything while it is off.
     #[inline(always)]
     pub(super) fn is_diverted(&self) -> bool {
-        self.undiverted_in.is_inherited()
+        self.undiverted_in.load(Ordering::Relaxed) != ForkEpoch::current_number()
+    }
+
+    /// Adds a reason for that, or with -1 takes one away.
+    pub(super) fn divert(&self, change: isize) {
+        let mut reasons = self.diversions.lock();
+        *reasons = reasons.wrapping_add_signed(change);
+        let number = if *reasons == 0 { self.fork_epoch.number() } else { u32::MAX };
+        self.undiverted_in.store(number, Ordering::Relaxed);
     }
 
     /// A forked child has none, since the observer's locks may be held for ever there.
@@ -76,7 +92,6 @@ impl Shared {
         info: BlockInfo,
         stream: Option<RawStream>,
     ) -> LiveBlock {
-        let worker = self.worker_names.get(info.worker).map(Owner::Worker);
         let guarded =
             self.observer().and_then(|it| it.address_in(start as u64..(start + len) as u64));
         let allocation = Allocation {
@@ -84,12 +99,15 @@ impl Shared {
             requested_bytes: info.requested,
             reserved_bytes: len,
             residency: self.residency,
-            owner: worker
-                .or(stream.map(|stream| Owner::Stream(stream.handle as u64)))
-                .unwrap_or(Owner::Host),
+            owner: self.owner(info.worker, stream),
             tag: info.tag,
         };
         LiveBlock { allocation, stream, transferred: info.transferred }
+    }
+
+    pub(super) fn owner(&self, worker: u32, stream: Option<RawStream>) -> Owner {
+        let stream = stream.map(|stream| Owner::Stream(stream.handle as u64));
+        self.worker_names.get(worker).map(Owner::Worker).or(stream).unwrap_or(Owner::Host)
     }
 
     /// A request has slept for room. It counts as 1 the first time, and then as 0.

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::tiers::Tiers;
-use super::{reclaim, snapshot};
+use super::{snapshot, trim};
 use crate::cache::Cache;
 use crate::process::before_exit;
 use crate::stats::Share;
-use crate::sync::Backoff;
+use crate::sync::{Backoff, Ordering};
 
 /// The reference that a cache holds for its blocks, once the store itself is gone.
 struct Orphan(Option<Arc<Tiers>>);
@@ -22,9 +22,6 @@ impl Drop for Orphan {
 }
 
 pub(super) fn close(tiers: Arc<Tiers>) {
-    if tiers.shared.fork_epoch.is_inherited() {
-        return std::mem::forget(tiers);
-    }
     let observer = tiers.shared.observer();
     let is_heard = observer.is_some() || tracing::enabled!(tracing::Level::WARN);
     let leaks = if is_heard { snapshot::biggest_holders(&tiers) } else { Vec::new() };
@@ -34,10 +31,10 @@ pub(super) fn close(tiers: Arc<Tiers>) {
     }
     // No block can be made any more, so each cache's count of handles only falls from here.
     for cache in tiers.caches.iter() {
-        cache.lock().on_store_closed(|| Box::new(Orphan(Some(tiers.clone()))));
+        cache.close(|| Box::new(Orphan(Some(tiers.clone()))));
     }
-    tiers.heap.backing().on_closing();
-    _ = reclaim::trim(&tiers);
+    tiers.is_closing.store(true, Ordering::Relaxed);
+    _ = trim::to(&tiers, 0);
     observer.inspect(|observer| observer.on_close(&leaks));
     match Arc::into_inner(tiers) {
         Some(tiers) if tiers.heap.reserved() == 0 => tiers.heap.backing().close(),
@@ -48,7 +45,7 @@ pub(super) fn close(tiers: Arc<Tiers>) {
 
 fn wind_down_elsewhere(tiers: Tiers) {
     // The other thread could fence this one's streams only from outside.
-    let timelines = tiers.caches.iter().filter_map(Cache::timeline);
+    let timelines = tiers.caches.iter().filter_map(Cache::home).map(|home| home.timeline.clone());
     timelines.filter(|timeline| !timeline.eager).for_each(|timeline| _ = timeline.stamp_fenced());
     // Pageable memory needs no driver, and loom knows no threads but its own.
     let here = tiers.shared.driver.is_none() || cfg!(loom);
@@ -63,7 +60,7 @@ fn wind_down_elsewhere(tiers: Tiers) {
 
 fn wind_down(tiers: ManuallyDrop<Tiers>) {
     let mut backoff = Backoff::new(if cfg!(loom) { Duration::ZERO } else { Duration::MAX });
-    while before_exit(|| reclaim::trim_once(&tiers)) == Ok(Ok(true)) && backoff.pause() {}
+    while before_exit(|| trim::once(&tiers)) == Ok(Ok(true)) && backoff.pause() {}
     _ = before_exit(|| {
         let tiers = ManuallyDrop::into_inner(tiers);
         if tiers.heap.reserved() == 0 {

@@ -3,26 +3,54 @@
 
 use super::observer::LiveBlock;
 use super::tiers::Tiers;
-use crate::cache::{BlockInfo, BlockSpec, Cache, CacheState};
+use crate::cache::{BlockInfo, BlockSpec, Cache, CacheState, Pick};
 use crate::error::{Error, OutOfMemory};
+use crate::heap::{Backing, PartitionId, coalesce};
+use crate::policy::{BASE_PAGE, KEPT};
 use crate::range::Extent;
-use crate::stats::{Allocation, Owner, Share, Shares, UNTAGGED, Usage};
+use crate::stats::{Allocation, Headroom, Owner, Share, Shares, UNTAGGED, Usage};
 
 /// A forked child sees none, since their locks may be held for ever there.
 pub(super) fn caches(tiers: &Tiers) -> impl Iterator<Item = &Cache> {
     (!tiers.shared.fork_epoch.is_inherited()).then(|| tiers.caches.iter()).into_iter().flatten()
 }
 
-/// The figures as they stand, without asking the driver what has finished.
-pub(super) fn usage(tiers: &Tiers) -> Usage {
+/// The figures of one partition or of all, without asking the driver what has finished.
+pub(super) fn usage(tiers: &Tiers, only: Option<PartitionId>) -> Usage {
     let mut usage = Usage::default();
     if !tiers.shared.fork_epoch.is_inherited() {
-        tiers.caches.iter().for_each(|cache| cache.lock().add_usage(&mut usage));
-        tiers.heap.add_usage(&mut usage);
-        let peak = tiers.shared.totals.peak().min(usage.peak_reserved_bytes);
-        usage.peak_live_bytes = peak.max(usage.live_bytes);
+        let states = tiers.caches.iter().map(Cache::lock);
+        let wanted = states.filter(|state| only.is_none_or(|only| state.key().partition == only));
+        wanted.for_each(|state| state.add_usage(&mut usage));
+        tiers.heap.add_usage(&mut usage, only);
+        let own = only.and_then(|partition| tiers.partitions.totals(partition));
+        let peak = own.as_ref().unwrap_or(&tiers.shared.totals).peak();
+        usage.peak_live_bytes = peak.min(usage.peak_reserved_bytes).max(usage.live_bytes);
     }
     usage
+}
+
+/// What the cached memory is good for, if the heap can reserve up to `ceiling`.
+pub(super) fn headroom(tiers: &Tiers, backing: &Backing, ceiling: usize) -> Headroom {
+    // Shorter ranges are too many to look at, and seldom add up to a page.
+    let free_list = tiers.heap.free_list();
+    let (mut runs, mut longest) =
+        (free_list.extents(KEPT).collect::<Vec<_>>(), free_list.longest());
+    drop(free_list);
+    for mut state in tiers.caches.iter().map(Cache::lock).filter(|state| state.is_within_reach()) {
+        runs.extend(state.idle_ranges(Pick::AtLeast(KEPT)).map(|range| range.extent));
+        longest = longest.max(state.longest_idle());
+    }
+    // Memory that has moved since the free list was read would be here twice.
+    runs.sort_unstable();
+    runs.dedup_by(|next, run| next.start < run.end());
+    let runs = coalesce(runs);
+    let whole = backing.whole_bytes(&runs);
+    let fresh = (whole + backing.room(ceiling)) / BASE_PAGE * BASE_PAGE;
+    Headroom {
+        stranded: usage(tiers, None).cached_bytes.saturating_sub(whole),
+        largest_fit: runs.iter().map(|run| run.len).fold(longest.max(fresh), usize::max),
+    }
 }
 
 /// Describes the live blocks that `pick` finds in each cache.
@@ -32,7 +60,7 @@ pub(super) fn blocks<I: IntoIterator<Item = (Extent, BlockInfo)>>(
 ) -> impl Iterator<Item = LiveBlock> {
     caches(tiers).flat_map(move |cache| {
         let mut state = cache.lock();
-        let stream = state.timeline().map(|timeline| timeline.stream.raw);
+        let stream = state.home().map(|home| home.stream.raw);
         let picked = pick(&mut state).into_iter();
         picked.map(move |(extent, info)| {
             tiers.shared.describe(extent.start, extent.len, info, stream)
@@ -42,19 +70,35 @@ pub(super) fn blocks<I: IntoIterator<Item = (Extent, BlockInfo)>>(
 
 /// The few who hold the most.
 pub(super) fn biggest_holders(tiers: &Tiers) -> Vec<Share> {
-    let live: Vec<LiveBlock> = blocks(tiers, |state| state.live_blocks()).collect();
-    let mut holders = holders(live.iter().map(|block| &block.allocation));
+    let mut shares = Shares::new();
+    for state in caches(tiers).map(Cache::lock) {
+        let (stream, holders) = (state.home().map(|home| home.stream.raw), state.holders());
+        drop(state);
+        for holder in holders {
+            let share = shares.of((holder.tag, tiers.shared.owner(holder.worker, stream)));
+            share.live_blocks += holder.blocks;
+            share.live_bytes += holder.bytes;
+        }
+    }
+    let mut holders = shares.ranked(|(tag, owner)| name_of(tag, &owner));
     holders.truncate(5);
     holders
 }
 
-pub(super) fn out_of_memory(tiers: &Tiers, spec: &BlockSpec, at_limit: bool) -> Error {
+/// The caller does not hold the backing.
+pub(super) fn out_of_memory(
+    tiers: &Tiers,
+    spec: &BlockSpec,
+    at_limit: bool,
+    ceiling: usize,
+) -> Error {
     Error::OutOfMemory(Box::new(OutOfMemory {
         residency: tiers.shared.residency,
         requested_bytes: if spec.info.requested > 0 { spec.info.requested } else { spec.len },
-        usage: usage(tiers),
+        usage: usage(tiers, None),
         at_limit,
         holders: biggest_holders(tiers),
+        headroom: headroom(tiers, &tiers.heap.backing(), ceiling),
     }))
 }
 
@@ -66,12 +110,14 @@ pub(crate) fn holders<'a>(blocks: impl Iterator<Item = &'a Allocation>) -> Vec<S
             if block.requested_bytes > 0 { block.requested_bytes } else { block.reserved_bytes };
         shares.count((block.tag, &block.owner), bytes);
     }
-    shares.ranked(|(tag, owner)| {
-        let tag = tag.unwrap_or(UNTAGGED);
-        match owner {
-            Owner::Host => tag.into(),
-            Owner::Stream(_) => format!("{tag} on {owner}"),
-            Owner::Worker(_) => format!("{tag} of worker {owner}"),
-        }
-    })
+    shares.ranked(|(tag, owner)| name_of(tag, owner))
+}
+
+fn name_of(tag: Option<&str>, owner: &Owner) -> String {
+    let tag = tag.unwrap_or(UNTAGGED);
+    match owner {
+        Owner::Host => tag.into(),
+        Owner::Stream(_) => format!("{tag} on {owner}"),
+        Owner::Worker(_) => format!("{tag} of worker {owner}"),
+    }
 }

@@ -59,7 +59,13 @@ impl<T> SpinLock<T> {
 
     #[inline(always)]
     pub(crate) fn lock(&self) -> SpinGuard<'_, T> {
-        self.guard(self.enter_by_bias().unwrap_or_else(|| self.enter_by_latch()))
+        self.guard(self.enter_by_bias().unwrap_or_else(|| self.enter_by_latch(None)))
+    }
+
+    /// The same, and if it has to wait it adds one to `waits`, up to `most`.
+    #[inline(always)]
+    pub(crate) fn lock_counting(&self, waits: &AtomicUsize, most: usize) -> SpinGuard<'_, T> {
+        self.guard(self.enter_by_bias().unwrap_or_else(|| self.enter_by_latch(Some((waits, most)))))
     }
 
     pub(crate) fn try_lock(&self) -> Option<SpinGuard<'_, T>> {
@@ -93,8 +99,13 @@ impl<T> SpinLock<T> {
     }
 
     #[inline(never)]
-    fn enter_by_latch(&self) -> &AtomicUsize {
+    fn enter_by_latch(&self, count: Option<(&AtomicUsize, usize)>) -> &AtomicUsize {
         if !self.try_latch() {
+            if let Some((waits, _)) =
+                count.filter(|(waits, most)| waits.load(Ordering::Relaxed) < *most)
+            {
+                waits.fetch_add(1, Ordering::Relaxed);
+            }
             wait_until(|| self.latch.load(Ordering::Relaxed) == 0 && self.try_latch());
         }
         if let Some(slot) = self.revoke_bias()

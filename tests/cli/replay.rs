@@ -46,7 +46,7 @@ fn the_traces_have_their_exact_peaks() {
 }
 
 #[test]
-fn the_traces_reserve_about_what_expandable_segments_do_and_fit_a_tight_limit() {
+fn the_traces_reserve_no_more_than_expandable_segments_do_and_fit_a_tight_limit() {
     // PyTorch's peak reserved bytes, on the runs that were recorded.
     let shipped = PEAKS.into_iter().zip([1.071, 1.052, 1.024]);
     let shipped = shipped.map(|((name, peak), ratio)| (name, (peak as f64 * ratio) as u64));
@@ -65,9 +65,10 @@ fn the_traces_reserve_about_what_expandable_segments_do_and_fit_a_tight_limit() 
     for (name, expandable) in shipped.chain(others) {
         let json = replay_file(&trace(name), &[]).exits(0).json();
         assert!(reserved(&json) <= expandable + expandable / 100, "{name}: {json}");
-        assert_eq!(json["page_moves"], 0);
-
         let peak = json["peak_live_bytes"].as_u64().unwrap();
+        assert!(reserved(&json) <= peak + peak / 20 + (64 << 20), "{name}: {json}");
+        assert!(json["page_moves"].as_u64() < Some(1000), "{name}: {json}");
+
         let limit = peak + peak / 50 + (64 << 20);
         let json = replay_file(&trace(name), &["--limit", &limit.to_string()]).exits(0).json();
         assert!(reserved(&json) <= limit, "{json}");

@@ -51,17 +51,18 @@ fn sixteen_threads_never_exceed_the_limit<R: Rig>(rig: &R) {
     drop(take(&pool, Access::gpu(&streams[0]), 100 * MIB).unwrap());
 }
 
-fn a_request_that_nothing_could_satisfy_does_not_wait<R: Rig>(rig: &R) {
+fn only_a_request_that_exceeds_the_limit_does_not_wait<R: Rig>(rig: &R) {
     let (pool, a) = (rig.build(limited(rig, 96 * MIB).wait_at_limit(Duration::MAX)), rig.stream());
     for access in [Access::Transfer, Access::gpu(&a)] {
-        let _held = take(&pool, access, 64 * MIB).unwrap();
-        let error = take(&pool, access, 64 * MIB).unwrap_err();
-        let figures = "requested 64.0 MiB (67108864 B), live 64.0 MiB (67108864 B), pending 0 B, cached 0 B, limit 96.0 MiB";
+        let held = take(&pool, access, 64 * MIB).unwrap();
+        let error = take(&pool, access, 97 * MIB).unwrap_err();
+        let figures = "requested 97.0 MiB (101711872 B), live 64.0 MiB (67108864 B), pending 0 B, cached 0 B, limit 96.0 MiB";
         assert!(error.to_string().contains(figures), "{error}");
-        assert!(
-            matches!(take(&pool, access, 97 * MIB), Err(Error::OutOfMemory(over)) if over.at_limit)
-        );
-        take(&pool, access, 32 * MIB).unwrap();
+        // The block in the way is this thread's own, and another frees it.
+        std::thread::scope(|scope| {
+            scope.spawn(|| (std::thread::sleep(Duration::from_millis(20)), drop(held)));
+            take(&pool, access, 64 * MIB).unwrap();
+        });
     }
 }
 
@@ -207,7 +208,7 @@ fn a_limit_under_one_page_is_usable<R: Rig>(rig: &R) {
 
 on_every_rig!(
     sixteen_threads_never_exceed_the_limit,
-    a_request_that_nothing_could_satisfy_does_not_wait,
+    only_a_request_that_exceeds_the_limit_does_not_wait,
     a_request_waits_for_another_threads_free_but_not_past_its_timeout,
     a_request_waits_for_another_thread_on_the_same_stream,
     a_busy_streams_cache_serves_another_after_a_wait_on_the_gpu,

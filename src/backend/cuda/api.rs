@@ -111,6 +111,7 @@ entry_points! {
     cuDeviceGet(device: &mut c_int, ordinal: c_int);
     cuDeviceGetCount(count: &mut c_int);
     cuDeviceGetAttribute(value: &mut c_int, attribute: c_uint, device: c_int);
+    cuMemGetInfo_v2(free: &mut usize, total: &mut usize);
     cuDeviceTotalMem_v2(bytes: &mut usize, device: c_int);
     cuDeviceCanAccessPeer(possible: &mut c_int, device: c_int, peer: c_int);
     cuDeviceGetMemPool(pool: &mut Handle, device: c_int);

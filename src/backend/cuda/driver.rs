@@ -121,6 +121,12 @@ impl Driver for Device {
         Ok(RawStream::new(context.handle, *handle))
     }
 
+    fn stream_id(&self, stream: RawStream) -> Option<u64> {
+        let handle = Some(stream.handle).filter(|&handle| handle > RawStream::PER_THREAD)?;
+        // SAFETY: the caller named the stream, and it is not capturing.
+        unsafe { self.api.stream_id(handle) }.ok()?
+    }
+
     fn let_go(&self, stream: Box<dyn AnyStream>) {
         match self.identify(stream.stream()) {
             Ok(raw) => self.api.drop_in(raw.context, stream),

@@ -91,6 +91,19 @@ impl Source for Memory {
         if self.is_host() { system::memory_allowed() } else { self.device.capacity }
     }
 
+    fn origin(&self) -> usize {
+        if self.is_host() { 1 } else { 2 + self.device.context.ordinal }
+    }
+
+    fn shortage(&self, bytes: usize) -> Option<usize> {
+        let _entered = self.device.context.enter().ok().filter(|_| !self.is_host())?;
+        let (mut free, mut total) = (0, 0);
+        unsafe { self.device.api.cuMemGetInfo_v2(&mut free, &mut total) }.ok()?;
+        // The driver's own pools give up their idle memory only for a real request.
+        let is_found = || self.create_page(bytes).and_then(|page| self.release_page(page)).is_ok();
+        (free < bytes && !is_found()).then_some(free)
+    }
+
     fn address_budget(&self) -> usize {
         self.capacity().saturating_mul(4).min(256 << 30)
     }

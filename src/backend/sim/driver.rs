@@ -243,6 +243,19 @@ impl Source for Memory {
         self.capacity
     }
 
+    fn origin(&self) -> usize {
+        if self.is_pinned() {
+            !Arc::as_ptr(&self.device.machine).addr()
+        } else {
+            self.device.context()
+        }
+    }
+
+    fn shortage(&self, bytes: usize) -> Option<usize> {
+        let held = self.device.machine.lock().table().held(self.residency);
+        Some(self.capacity.saturating_sub(held)).filter(|&free| free < bytes)
+    }
+
     fn address_budget(&self) -> usize {
         if self.is_pinned() { 8 << 30 } else { 256 << 30 }
     }

@@ -32,7 +32,7 @@ fn free_runs(map: &[Grain]) -> Vec<(Extent, u64)> {
     let mut runs: Vec<(Extent, u64)> = Vec::new();
     for (at, &grain) in map.iter().enumerate() {
         let Grain::Free(stamp) = grain else { continue };
-        let extent = Extent { start: at * GRAIN, len: GRAIN, region: u32::from(at >= BORDER) };
+        let extent = Extent { start: at * GRAIN, len: GRAIN, region: u64::from(at >= BORDER) };
         match runs.last_mut() {
             Some((run, highest)) if run.continues_into(extent) => {
                 run.len += GRAIN;
@@ -76,7 +76,7 @@ fn run_on(mut ranges: Ranges<usize>, ops: Vec<Op>) {
                 let end = (at + grains).min(if at < BORDER { BORDER } else { GRAINS });
                 let len = map[at..end].iter().take_while(|&&g| g == Grain::Absent).count();
                 if len > 0 {
-                    let region = u32::from(at >= BORDER);
+                    let region = u64::from(at >= BORDER);
                     ranges.insert(Extent { start: at * GRAIN, len: len * GRAIN, region }, stamp);
                     map[at..at + len].fill(Grain::Free(stamp));
                 }
