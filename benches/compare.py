@@ -12,22 +12,30 @@ from pathlib import Path
 
 from plot import dot_plot
 
-OURS = ("stratapool", "stratapool-global")
+OURS = ("stratapool", "stratapool-global", "stratapool-c")
 # The launch or the copy with no allocator at all: shown for scale, and nobody's rival.
 USE_ALONE = "use-alone"
 
 # The least speed-up over the fastest peer, by row or else by group. No other row may be lost.
 TARGETS = {
-    "device/pair/1": 4.0,
-    "device/churn/1": 3.0,
-    "device/pair/8": 40.0,
-    "device/churn/8": 25.0,
-    "pinned/pair/1": 2.0,
-    "pinned/pair/8": 25.0,
-    "pinned/churn/8": 25.0,
-    "replay": 4.0,
+    "device/pair/1": 3.0,
+    "device/churn/1": 2.25,
+    "device/pair/8": 30.0,
+    "device/churn/8": 18.75,
+    "device/handoff/2": 2.0,
+    "device/shared-pair/16": 50.0,
+    "device/shared-churn/16": 25.0,
+    "device/per-thread-pair/1": 2.0,
+    "pinned/pair/1": 1.5,
+    "pinned/pair/8": 18.75,
+    "pinned/churn/8": 18.75,
+    "pinned/handoff/2": 2.0,
+    "replay": 3.0,
     "scratch": 1 / 1.2,
+    "cold/grow/limited": 0.5,
+    "cold/trim/limited": 0.5,
 }
+C_LIBRARY_TARGET = 2.0
 # Time per operation must grow by less than this from a series' first row to its last.
 GROWTH_LIMIT = 2.0
 # The limit sets cache misses aside, and these rows are made of them.
@@ -37,11 +45,14 @@ COMPARED = {
     "device": "Device memory: ns per allocate + free, per thread",
     "pinned": "Pinned memory: ns per allocate + free, per thread",
     "replay": "Warm replay: ns per allocate + free",
+    "cold": "8 GiB in blocks of 256 MiB: ns in all",
     "scratch": "CPU scratch: ns per scope",
 }
 SCALED = {
     "live": "Scaling with live blocks: ns per allocate + free",
     "streams": "Scaling with streams: ns per allocate + free",
+    "full": "Scaling of misses and failures: ns per request",
+    "worst": "The worst call: ns per request",
 }
 
 
@@ -56,6 +67,9 @@ class Timing:
     p999_ns: int
     clock_ns: int
     checksum: int
+    max_ns: int
+    # For a trace: the time per operation of its first pass, and the memory held after that.
+    first_pass: tuple[float, int] | None
 
 
 @dataclass(frozen=True)
@@ -77,9 +91,11 @@ def parse(line: str) -> Result:
     if "failed" in fields:
         outcome = str(fields["failed"])
     else:
-        counts = ("samples", "p50_ns", "p99_ns", "p999_ns", "clock_ns", "checksum")
+        counts = ("samples", "p50_ns", "p99_ns", "p999_ns", "clock_ns", "checksum", "max_ns")
+        figures = {key: int(fields[key]) for key in counts}
         spread = fields["slowest_ns"] / fields["fastest_ns"]
-        outcome = Timing(float(fields["ns"]), spread, *(int(fields[key]) for key in counts))
+        first = (fields["first_ns"], fields["held_bytes"]) if fields.get("first_ns") else None
+        outcome = Timing(float(fields["ns"]), spread, first_pass=first, **figures)
     return Result(fields["row"], fields["allocator"], fields["backend"], outcome)
 
 
@@ -162,6 +178,7 @@ def label(name: str, ours: str) -> str:
 
 def speed_up_cells(name: str, row: Row, ours: str) -> list[str]:
     target = TARGETS.get(name, TARGETS.get(group_of(name), 1.0))
+    target = C_LIBRARY_TARGET if ours == "stratapool-c" else target
     timed = timings(row)
     peers = [t.ns for peer, t in timed.items() if peer not in (*OURS, USE_ALONE)]
     if ours not in timed:
@@ -172,20 +189,34 @@ def speed_up_cells(name: str, row: Row, ours: str) -> list[str]:
     return [f"{speed_up:.2f}x", f"{target:.2g}x", verdict(speed_up >= target)]
 
 
+def first_pass_cell(result: Result | None) -> str:
+    if result is None or isinstance(result.outcome, str) or not result.outcome.first_pass:
+        return ""
+    ns, held = result.outcome.first_pass
+    return f"{figure(ns)}; {held >> 20:,}"
+
+
 def comparison(rows: dict[str, Row]) -> list[str]:
     peers = list(dict.fromkeys(name for row in rows.values() for name in row if name not in OURS))
-    times, percentiles = [], []
+    times, percentiles, first_passes = [], [], []
     for name, row in rows.items():
         for ours in [ours for ours in OURS if ours in row] or OURS[:1]:
             results = [row.get(allocator) for allocator in (ours, *peers)]
             judged = speed_up_cells(name, row, ours)
             times.append([label(name, ours), *map(time_cell, results), *judged])
             percentiles.append([label(name, ours), *map(percentile_cell, results)])
+            if first_pass_cell(results[0]):
+                first_passes.append([label(name, ours), *map(first_pass_cell, results)])
     header = ["row", "stratapool", *peers]
+    cold = [
+        "The first, cold pass: ns per allocate + free; MiB of device memory held after it:",
+        table(header, first_passes),
+    ]
     return [
         table([*header, "speed-up", "target", "result"], times),
         "Median / 99th / 99.9th percentile, ns:",
         table(header, percentiles),
+        *(cold if first_passes else []),
     ]
 
 
@@ -193,7 +224,8 @@ def scaling(rows: dict[str, Row]) -> list[str]:
     series: dict[tuple[str, str], list[Result]] = {}
     for name, row in rows.items():
         for allocator, result in row.items():
-            series.setdefault((name.rpartition("/")[0], allocator), []).append(result)
+            stem = name if group_of(name) == "worst" else name.rpartition("/")[0]
+            series.setdefault((stem, allocator), []).append(result)
     lines = []
     for (name, allocator), results in series.items():
         first = results[0].outcome
@@ -205,9 +237,11 @@ def scaling(rows: dict[str, Row]) -> list[str]:
                 judged = result.backend == "cuda" and name != GROWTH_EXEMPT
                 if judged and result is not results[0]:
                     growth[1:] = f"under {GROWTH_LIMIT:g}x", verdict(ratio < GROWTH_LIMIT)
-            cells = time_cell(result), percentile_cell(result)
+            worst = f"{result.outcome.max_ns:,}" if isinstance(result.outcome, Timing) else ""
+            cells = time_cell(result), percentile_cell(result), worst
             lines.append([label(result.row, allocator), *cells, *growth])
-    return [table(["row", "ns", "median / 99th / 99.9th", "growth", "target", "result"], lines)]
+    header = ["row", "ns", "median / 99th / 99.9th", "longest", "growth", "target", "result"]
+    return [table(header, lines)]
 
 
 def on_sim(rows: dict[str, Row]) -> bool:

@@ -3,10 +3,11 @@
 import math
 from html import escape
 
-# Okabe and Ito's palette, which survives colour blindness, and two greys.
+# Okabe and Ito's palette, which survives colour blindness, with two greys and a wine.
 COLOURS = (
     *("#d55e00", "#e69f00", "#0072b2", "#56b4e9", "#009e73"),
     *("#cc79a7", "#000000", "#bbbbbb", "#777777"),
+    *("#f0e442", "#882255"),
 )
 WIDTH, LEFT, RIGHT, TOP, LINE = 900, 190, 860, 104, 19
 

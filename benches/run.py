@@ -29,11 +29,13 @@ PEERS_DIR = HERE / "peers"
 EVERY_MEMORY = ("device/", "pinned/", "replay/")
 # The prefixes of the rows that each peer takes.
 PEERS = {
-    "driver": EVERY_MEMORY,
+    "stratapool-c": ("device/pair/", "device/churn/", "device/per-thread-pair/", "pinned/pair/"),
+    "driver": (*EVERY_MEMORY, "cold/"),
     "rmm-pool": EVERY_MEMORY,
     "rmm-arena": ("device/", "replay/"),
     "rmm-binning": ("device/", "replay/"),
     "pytorch": EVERY_MEMORY,
+    "pytorch-expandable": ("replay/", "cold/"),
     "use-alone": ("device/kernel/", "pinned/upload/"),
 }
 
@@ -150,10 +152,11 @@ def measure(options: argparse.Namespace, inputs: Path, recorder: Recorder) -> st
         if not its_rows:
             continue
         harness: Command = [PEERS_DIR / "native"]
-        if peer == "pytorch":
+        if peer.startswith("pytorch"):
             harness = [sys.executable, PEERS_DIR / "load_pytorch.py", inputs / "pytorch.so"]
             with timed("compiling PyTorch's harness"):
-                problem = compile_pytorch(inputs / "pytorch.so")
+                is_built = (inputs / "pytorch.so").exists()
+                problem = None if is_built else compile_pytorch(inputs / "pytorch.so")
             if problem:
                 recorder.record(peer, its_rows, "", problem)
                 continue

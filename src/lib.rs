@@ -109,7 +109,7 @@ pub use stats::{Allocation, Damage, Owner, Share, Stats, Usage};
 /// What the C library is built on. It is not public API, and any version may change it.
 #[doc(hidden)]
 pub mod __raw {
-    pub use crate::raw::{Blocks, Caller, Device, Error, announce_capture};
+    pub use crate::raw::{Blocks, Caller, Device, Error, Limited, announce_capture};
 }
 
 /// The parts of [`Sim`] that `sim-driver` puts behind the driver's ABI. This is not public API.

@@ -20,10 +20,16 @@ pub(crate) fn device_step(capacity: usize, limit: Option<usize>) -> usize {
     if limit.is_none() && capacity >= 8 << 30 { LARGE_PAGE } else { BASE_PAGE }
 }
 
-/// The largest page for a new block: a small part of that block, and a tiny one of all that the heap may
-/// have (`cold/grow`).
-pub(crate) fn device_page(block_len: usize, ceiling: usize) -> usize {
-    1 << (block_len / 8).min(ceiling / 512).clamp(BASE_PAGE, HUGE_PAGE).ilog2()
+/// The largest page for a new block. An idle range between live blocks strands about a page, so pages are a
+/// small part of their block, and a tiny one of all that the heap may have. What is allocated before anything
+/// is freed tends to stay, so larger ones strand nothing there (`cold/grow`).
+pub(crate) fn device_page(len: usize, is_loading: bool, step: usize, ceiling: usize) -> usize {
+    let wished = match len {
+        ..SMALL => step,
+        _ if is_loading => (len / 8).max(step),
+        _ => (len / 8).min(step).max(len / 64),
+    };
+    1 << wished.min((ceiling / 512).max(step)).clamp(BASE_PAGE, HUGE_PAGE).ilog2()
 }
 
 /// Before growing by this much, the heap asks whether the driver has it. The question takes 5 µs.
@@ -57,7 +63,11 @@ pub(crate) fn span(len: usize, live: usize) -> usize {
 pub(crate) fn allowance(peak: usize, slack: Option<f64>, step: usize) -> usize {
     match slack {
         Some(slack) => (peak as f64 * (1.0 + slack)) as usize,
-        None => peak.saturating_add(peak / 32 + 3 * step),
+        None => {
+            // It takes more moves to clear the same room in base pages.
+            let most = if step == BASE_PAGE { 48 << 20 } else { 3 * step };
+            peak.saturating_add(peak / 40 + (peak / 9).clamp(3 * step, most))
+        }
     }
 }
 
@@ -76,8 +86,7 @@ pub(crate) struct MoveBudget {
 }
 
 impl MoveBudget {
-    const AT_FIRST: usize = 256;
-    const PER_NEW_PAGE: usize = 1;
+    const AT_FIRST: usize = 512;
     /// A move takes about 60 µs, so these cost a program 0.3% of its time.
     const EVERY: Duration = Duration::from_millis(20);
 
@@ -96,7 +105,7 @@ impl MoveBudget {
 
     /// Moves under pressure are not the program's choice, so they leave no debt.
     pub(crate) fn on_mapped(&mut self, new_pages: usize, moved_pages: usize) {
-        self.earned += new_pages * Self::PER_NEW_PAGE;
+        self.earned += new_pages;
         self.spent = (self.spent + moved_pages).min(Self::AT_FIRST + self.earned);
     }
 }
@@ -107,9 +116,14 @@ pub(crate) const CANDIDATES: usize = 32;
 /// A cache keeps this much whatever others need, short of pressure, so that a thousand quiet streams can
 /// all stay warm (`streams/small/1000`).
 pub(crate) const KEPT: usize = 256 << 10;
+/// When caches that hold large blocks have made the heap grow beyond its allowance, each hands its finished
+/// ones to the free list before it takes another. That packs them as one stream would, and costs an event
+/// and a query each time. It stops after this many requests, and much sooner if its work is not finishing.
+pub(crate) const SHARED_REQUESTS: u32 = 1 << 17;
+pub(crate) const COST_OF_A_BUSY_TRY: u32 = 64;
 /// A free polls its cache's pending blocks after this many more have come, and one poll frees at most
-/// four times as many. That bounds both the events in use and the time of a call.
-pub(crate) const POLL_EVERY: usize = 64;
+/// twice as many. That bounds both the events in use and the time of a call.
+pub(crate) const POLL_EVERY: usize = 256;
 /// Once threads have waited for a cache's lock this often, each gets a cache of its own for small blocks.
 pub(crate) const CONTENDED: usize = 32;
 
@@ -180,6 +194,8 @@ pub(crate) const STALLED: Duration = Duration::from_millis(100);
 pub(crate) struct Obstacles {
     /// Those that the end of all queued work would not free.
     pub lasting: usize,
+    /// Whether some freed memory is behind a fence that has not passed.
+    pub awaits_work: bool,
     /// Whether some idle memory is out of reach until the thread of its stream fences it, or exits.
     pub awaits_a_thread: bool,
 }
@@ -217,7 +233,7 @@ mod tests {
         assert_eq!(spend(&mut budget, now), MoveBudget::AT_FIRST);
         budget.on_mapped(0, 5000);
         budget.on_mapped(10, 0);
-        assert_eq!(spend(&mut budget, now), 10 * MoveBudget::PER_NEW_PAGE);
+        assert_eq!(spend(&mut budget, now), 10);
         assert_eq!(spend(&mut budget, now + Duration::from_secs(1)), 50);
     }
 

@@ -31,11 +31,20 @@ pub trait Entry<B: Backend>: Sized + Sync {
 
 pub struct Explicit<B>(Pool<B>);
 
+impl<B: Backend> Explicit<B> {
+    /// A pool that holds no memory, with this limit on each kind.
+    pub fn limited(backend: B, limit: Option<usize>) -> Result<Self, Error> {
+        let limited =
+            |builder: stratapool::Builder, bytes| builder.device_limit(bytes).pinned_limit(bytes);
+        limit.into_iter().fold(Pool::builder(), limited).build(backend).map(Self)
+    }
+}
+
 impl<B: Backend> Entry<B> for Explicit<B> {
     const NAME: &str = "stratapool";
 
     fn empty(backend: B) -> Result<Self, Error> {
-        Pool::builder().build(backend).map(Self)
+        Self::limited(backend, None)
     }
 
     #[inline(always)]

@@ -18,6 +18,9 @@ pub trait Machine: Sync {
 
     fn backend(&self) -> Self::Backend;
     fn new_stream(&self) -> Result<Stream<Self>>;
+    fn per_thread_stream(&self) -> Stream<Self>;
+    /// How much of the device's memory is in use, by the driver's account.
+    fn bytes_in_use(&self) -> Result<usize>;
     /// Readies the calling thread, as `cudaSetDevice` does for the peers.
     fn bind(&self) -> Result<()>;
     fn synchronize(&self, stream: &Stream<Self>) -> Result<()>;
@@ -59,6 +62,14 @@ impl Machine for Gpu {
         Ok(self.cuda.context().new_stream()?)
     }
 
+    fn per_thread_stream(&self) -> Arc<CudaStream> {
+        self.cuda.context().per_thread_stream()
+    }
+
+    fn bytes_in_use(&self) -> Result<usize> {
+        Ok(self.cuda.context().mem_get_info().map(|(free, total)| total - free)?)
+    }
+
     fn bind(&self) -> Result<()> {
         Ok(self.cuda.context().bind_to_thread()?)
     }
@@ -85,6 +96,14 @@ impl Machine for Sim {
 
     fn new_stream(&self) -> Result<Arc<SimStream>> {
         Ok(Sim::new_stream(self))
+    }
+
+    fn per_thread_stream(&self) -> Arc<SimStream> {
+        Sim::per_thread_stream(self)
+    }
+
+    fn bytes_in_use(&self) -> Result<usize> {
+        Ok(self.held_bytes(Residency::Device { ordinal: 0 }))
     }
 
     fn bind(&self) -> Result<()> {

@@ -1,5 +1,7 @@
 //! Our side of the comparison with other allocators, on the public API. See `../README.md`.
 
+mod cliffs;
+mod cold;
 mod entry;
 mod machine;
 mod options;
@@ -25,7 +27,7 @@ use stratapool::{Cuda, Sim};
 use entry::{Explicit, Global};
 use machine::{Gpu, TOUCH_PTX};
 use options::{Choice, Options, USAGE};
-use rows::{Row, Workload};
+use rows::{Pattern, Row, Workload};
 use runner::Runner;
 
 type Result<T, E = Box<dyn std::error::Error + Send + Sync>> = std::result::Result<T, E>;
@@ -78,7 +80,8 @@ fn on_gpu(mut runner: Runner<Gpu>, rows: &[Row]) -> Result<usize> {
     for row in rows {
         runner.run::<Explicit<Cuda>>(row)?;
         // The two differ only in how a device request finds its pool.
-        if matches!(row.workload, Workload::Device(..) | Workload::Replay(_)) {
+        let has_own_pool = matches!(row.workload, Workload::Device(Pattern::AtLimit, _));
+        if matches!(row.workload, Workload::Device(..) | Workload::Replay(_)) && !has_own_pool {
             runner.run::<Global>(row)?;
         }
     }

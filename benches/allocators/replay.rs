@@ -161,7 +161,9 @@ pub fn replay<M: Machine>(
     let slots = trace.slots();
     let (device, pinned, pageable) = (vacant(slots), vacant(slots), vacant(slots));
     let mut replayer = Replayer { setup, entry, device, pinned, pageable };
-    replayer.pass(trace, &mut Untimed)?;
+    let before = setup.machine.bytes_in_use()?;
+    let first_pass =
+        (replayer.pass(trace, &mut Untimed)?, setup.machine.bytes_in_use()?.saturating_sub(before));
     replayer.round(trace, 2 * setup.round)?;
     let rounds = (0..ROUNDS).map(|_| replayer.round(trace, setup.round)).collect::<Result<_>>()?;
 
@@ -175,5 +177,7 @@ pub fn replay<M: Machine>(
             samples.push(allocated_in[event.slot as usize] + ns);
         }
     }
-    Ok(Measurement::merge(vec![Timings { rounds, samples }], trace.checksum()))
+    let mut measurement = Measurement::merge(vec![Timings { rounds, samples }], trace.checksum());
+    measurement.first_pass = Some(first_pass);
+    Ok(measurement)
 }

@@ -4,9 +4,11 @@ use std::fs;
 use std::path::Path;
 
 use crate::Result;
+use crate::cliffs::Cliff;
+use crate::cold::Phase;
 use crate::replay::Trace;
 use crate::scratch::Scratch;
-use crate::sequence::{CHURN, PAIR, Shape};
+use crate::sequence::{CHURN, PAIR, Shape, WIDE};
 use crate::workloads::Streams;
 
 pub struct Row {
@@ -19,6 +21,9 @@ pub enum Workload {
     Device(Pattern, usize),
     Pinned(Pattern, usize),
     Replay(Trace),
+    /// With a limit, if there is one.
+    Cold(Phase, Option<usize>),
+    Cliff(Cliff),
     Scratch(Scratch),
     Live {
         blocks: u32,
@@ -33,6 +38,8 @@ pub enum Workload {
 #[derive(Clone, Copy)]
 pub enum Pattern {
     Replace(Shape, Streams),
+    /// In a pool of its own, with a limit of 1 GiB.
+    AtLimit,
     Handoff,
     /// By a kernel for device memory, and by a copy for pinned.
     Used,
@@ -76,18 +83,37 @@ fn synthetic() -> Vec<Row> {
     let shared_pair = ("shared-pair", Pattern::Replace(PAIR, Streams::Shared), &[8, 16][..]);
     let shared_churn = ("shared-churn", Pattern::Replace(CHURN, Streams::Shared), &[8, 16][..]);
     let used = |name| (name, Pattern::Used, &[1, 8][..]);
-    for (name, pattern, counts) in [pair, churn, handoff, shared_pair, shared_churn, used("kernel")]
-    {
+    let per_thread =
+        ("per-thread-pair", Pattern::Replace(PAIR, Streams::PerThreadDefault), &[1, 8][..]);
+    let wide = ("wide", Pattern::Replace(WIDE, Streams::OnePerThread), &[8][..]);
+    let at_limit = ("at-limit", Pattern::AtLimit, &[8][..]);
+    let on_device = [
+        pair,
+        churn,
+        handoff,
+        shared_pair,
+        shared_churn,
+        per_thread,
+        wide,
+        at_limit,
+        used("kernel"),
+    ];
+    for (name, pattern, counts) in on_device {
         for &threads in counts {
             add(format!("device/{name}/{threads}"), Workload::Device(pattern, threads));
         }
     }
-    for (name, pattern, counts) in [pair, churn, handoff, used("upload")] {
+    for (name, pattern, counts) in [pair, churn, handoff, at_limit, used("upload")] {
         for &threads in counts {
             add(format!("pinned/{name}/{threads}"), Workload::Pinned(pattern, threads));
         }
     }
 
+    for (name, phase) in [("grow", Phase::Grow), ("trim", Phase::Trim)] {
+        add(format!("cold/{name}/free"), Workload::Cold(phase, None));
+        add(format!("cold/{name}/limited"), Workload::Cold(phase, Some(16 << 30)));
+    }
+    Cliff::all().for_each(|(name, cliff)| add(name, Workload::Cliff(cliff)));
     for (name, zeroed) in [("uninit", false), ("zeros", true)] {
         for per_scope in [16, 1000] {
             let scratch = Scratch { per_scope, zeroed };

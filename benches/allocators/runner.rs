@@ -5,12 +5,14 @@ use std::time::Duration;
 
 use serde_json::json;
 
+use crate::cold::cold;
 use crate::entry::{Entry, Explicit};
 use crate::machine::{Machine, Stream};
 use crate::replay::replay;
 use crate::rows::{Pattern, Row, Workload};
+use crate::sequence::WIDE;
 use crate::timing::Measurement;
-use crate::workloads::{Setup, handoff, kernel, replace, upload};
+use crate::workloads::{Setup, Streams, handoff, kernel, replace, upload};
 use crate::{Result, scaling};
 
 pub struct Runner<M: Machine> {
@@ -45,7 +47,8 @@ impl<M: Machine> Runner<M> {
             | Workload::Pinned(_, count)
             | Workload::Streams { count, .. } => count,
             Workload::Replay(ref trace) => trace.streams(),
-            Workload::Scratch(_) | Workload::Live { .. } => 1,
+            Workload::Cliff(_) => 2,
+            Workload::Scratch(_) | Workload::Live { .. } | Workload::Cold(..) => 1,
         };
         while self.streams.len() < count {
             self.streams.push(self.machine.new_stream()?);
@@ -53,6 +56,7 @@ impl<M: Machine> Runner<M> {
         let setup =
             &Setup { machine: &self.machine, streams: &self.streams[..count], round: self.round };
         let empty = || E::empty(self.machine.backend());
+        let limited = || Explicit::limited(self.machine.backend(), Some(1 << 30));
         match *workload {
             Workload::Device(pattern, _) => {
                 let entry = empty()?;
@@ -60,6 +64,12 @@ impl<M: Machine> Runner<M> {
                 match pattern {
                     Pattern::Replace(shape, sharing) => replace(setup, shape, sharing, allocate),
                     Pattern::Handoff => handoff(setup, allocate),
+                    Pattern::AtLimit => {
+                        let entry = limited()?;
+                        replace(setup, WIDE, Streams::OnePerThread, |on, size| {
+                            entry.device(on, size)
+                        })
+                    }
                     Pattern::Used => kernel(setup, &entry),
                 }
             }
@@ -69,10 +79,16 @@ impl<M: Machine> Runner<M> {
                 match pattern {
                     Pattern::Replace(shape, sharing) => replace(setup, shape, sharing, allocate),
                     Pattern::Handoff => handoff(setup, allocate),
+                    Pattern::AtLimit => {
+                        let entry = limited()?;
+                        replace(setup, WIDE, Streams::OnePerThread, |_, size| entry.pinned(size))
+                    }
                     Pattern::Used => upload(setup, entry),
                 }
             }
             Workload::Replay(ref trace) => replay(setup, &empty()?, trace),
+            Workload::Cold(phase, limit) => cold(setup, phase, limit),
+            Workload::Cliff(cliff) => cliff.measure(setup),
             Workload::Scratch(scratch) => scratch.ours(self.round),
             Workload::Live { blocks, replaced } => {
                 scaling::live(setup, &empty()?, blocks, replaced)

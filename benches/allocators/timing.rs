@@ -190,6 +190,8 @@ pub struct Measurement {
     operations: usize,
     samples: Vec<u64>,
     checksum: u32,
+    /// For a trace: its first pass, and the device memory that the allocator held after that.
+    pub first_pass: Option<(Round, usize)>,
 }
 
 impl Measurement {
@@ -209,7 +211,18 @@ impl Measurement {
             operations: every_round.map(|round| round.operations).sum(),
             samples: threads.into_iter().flat_map(|t| t.samples).collect(),
             checksum,
+            first_pass: None,
         }
+    }
+
+    /// For a row whose operations are few or slow, and all timed. Each fifth of them is a round.
+    pub fn of_samples(Sampler { ns: samples }: Sampler) -> Self {
+        let round = |part: &[u64]| Round {
+            time: Duration::from_nanos(part.iter().sum()),
+            operations: part.len(),
+        };
+        let rounds = samples.chunks(samples.len().div_ceil(ROUNDS)).map(round).collect();
+        Self::merge(vec![Timings { rounds, samples }], 0)
     }
 
     pub fn into_json(mut self) -> serde_json::Value {
@@ -222,6 +235,9 @@ impl Measurement {
             "p50_ns": percentile(&mut self.samples, 500),
             "p99_ns": percentile(&mut self.samples, 990),
             "p999_ns": percentile(&mut self.samples, 999),
+            "max_ns": self.samples.iter().max(),
+            "first_ns": self.first_pass.as_ref().map(|(pass, _)| pass.time.as_nanos() as f64 / pass.operations as f64),
+            "held_bytes": self.first_pass.as_ref().map(|&(_, held)| held),
             "clock_ns": clock_overhead_ns(),
             "checksum": self.checksum,
         })

@@ -26,6 +26,7 @@ pub struct Setup<'a, M: Machine> {
 pub enum Streams {
     OnePerThread,
     Shared,
+    PerThreadDefault,
 }
 
 /// Each step frees the block in one slot and allocates another in its place.
@@ -39,7 +40,11 @@ pub fn replace<M: Machine, T>(
     let threads = on_threads(sequences.len(), |team, thread| {
         setup.machine.bind()?;
         let steps = &sequences[thread];
-        let stream = &setup.streams[if sharing == Streams::Shared { 0 } else { thread }];
+        let stream = match sharing {
+            Streams::OnePerThread => &setup.streams[thread],
+            Streams::Shared => &setup.streams[0],
+            Streams::PerThreadDefault => &setup.machine.per_thread_stream(),
+        };
         let first = steps[..shape.slots as usize].iter().copied();
         replace_among(team, setup.round, first, steps, |size| allocate(stream, size))
     })?;

@@ -41,6 +41,12 @@ class Gpu {
 
   static void bind() { check(cudaSetDevice(0)); }
 
+  static size_t bytes_in_use() {
+    size_t free, total;
+    check(cudaMemGetInfo(&free, &total));
+    return total - free;
+  }
+
   // At least `count` streams. They last as long as the process, since some peers hold on to them.
   std::vector<cudaStream_t> const& streams(size_t count) {
     while (streams_.size() < count) {

@@ -10,6 +10,8 @@ import sys
 
 
 def main(library: str, *arguments: str) -> None:
+    if arguments[0] == "pytorch-expandable":
+        os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     # Imported by name, so that checking this file needs no PyTorch.
     torch = importlib.import_module("torch")
     # Each allocator is set up by its first use.

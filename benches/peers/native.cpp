@@ -95,6 +95,50 @@ struct Rmm {
   using Pinned = RmmResource<pinned_pool>;
 };
 
+// Our own C library, which is loaded from beside this program.
+template <class Function>
+Function* c_function(char const* name) {
+  void* const library = dlopen("libstratapool_c.so", RTLD_NOW);
+  if (!library) throw std::runtime_error(dlerror());
+  return reinterpret_cast<Function*>(dlsym(library, name));
+}
+
+template <bool PINNED>
+class CLibrary {
+ public:
+  explicit CLibrary(Start) { c_function<int(size_t*)>("stratapool_trim")(nullptr); }
+
+  Block allocate(cudaStream_t stream, size_t size) {
+    void* address;
+    ok(PINNED ? alloc_pinned_(&address, size, 0) : alloc_device_(&address, size, 0, stream));
+    return {address, size};
+  }
+
+  void free(cudaStream_t stream, Block block) {
+    ok(PINNED ? free_host_(block.address) : free_device_(block.address, stream));
+  }
+
+ private:
+  static void ok(int status) {
+    if (status != 0) throw std::runtime_error(c_function<char const*()>("stratapool_last_error")());
+  }
+
+  template <class Function>
+  using Pointer = Function* const;
+  Pointer<int(void**, size_t, int, cudaStream_t)> alloc_device_ =
+      c_function<int(void**, size_t, int, cudaStream_t)>("stratapool_alloc_device");
+  Pointer<int(void**, size_t, int)> alloc_pinned_ =
+      c_function<int(void**, size_t, int)>("stratapool_alloc_pinned");
+  Pointer<int(void*, cudaStream_t)> free_device_ =
+      c_function<int(void*, cudaStream_t)>("stratapool_free_device");
+  Pointer<int(void*)> free_host_ = c_function<int(void*)>("stratapool_free_host");
+};
+
+struct StratapoolC {
+  using Device = CLibrary<false>;
+  using Pinned = CLibrary<true>;
+};
+
 // No allocator: every request gets the same block. It shows what the launch or the copy costs
 // alone.
 template <cudaError_t (*reserve)(void**, size_t), cudaError_t (*release)(void*)>
@@ -141,8 +185,7 @@ int main(int argc, char** argv) {
   if (peer == "rmm-arena") run_rows<Rmm<arena>>(arguments);
   if (peer == "rmm-binning") run_rows<Rmm<binning>>(arguments);
   if (peer == "use-alone") run_rows<UseAlone>(arguments);
-  std::fputs(
-      "usage: native driver|rmm-pool|rmm-arena|rmm-binning|use-alone INPUTS ROUND_MS ROW...\n",
-      stderr);
+  if (peer == "stratapool-c") run_rows<StratapoolC>(arguments);
+  std::fputs("usage: native PEER INPUTS ROUND_MS ROW...\n", stderr);
   return 2;
 }

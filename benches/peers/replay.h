@@ -121,9 +121,13 @@ class Replayer {
 
 template <class Peer>
 Measurement replay(Trace const& trace, Gpu& gpu, int64_t round_ns) {
+  // An allocator that outlives its rows lets go of the last one's memory as it is made.
+  { typename Peer::Device const emptied(Start::Empty); }
+  size_t const before = Gpu::bytes_in_use();
   Replayer<Peer> replayer(trace, gpu);
   Untimed untimed;
-  replayer.pass(untimed);
+  Round const first = replayer.pass(untimed);
+  size_t const held = std::max(Gpu::bytes_in_use(), before) - before;
   replayer.round(2 * round_ns);
   Timings timings;
   while (timings.rounds.size() < ROUNDS) timings.rounds.push_back(replayer.round(round_ns));
@@ -139,5 +143,8 @@ Measurement replay(Trace const& trace, Gpu& gpu, int64_t round_ns) {
       timings.samples.push_back(allocated_in + sampler.ns[i]);
     }
   }
-  return merge({timings}, trace.checksum);
+  Measurement measurement = merge({timings}, trace.checksum);
+  measurement.first_ns = double(first.ns) / first.operations;
+  measurement.held_bytes = held;
+  return measurement;
 }

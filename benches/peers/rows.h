@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <sstream>
 
+#include "cold.h"
 #include "replay.h"
 
 // `MEMORY/WORKLOAD/THREADS` or `replay/TRACE`, as `allocators --list` prints them.
@@ -14,7 +15,9 @@ struct Row {
     std::getline(parts, group, '/');
     std::getline(parts, workload, '/');
     parts >> threads;
-    if (group != "replay" && threads == 0) throw std::runtime_error("no thread count in " + name);
+    if (group != "replay" && group != "cold" && threads == 0) {
+      throw std::runtime_error("no thread count in " + name);
+    }
   }
 
   std::string group;
@@ -28,6 +31,13 @@ Measurement unused(Allocator& allocator, std::string const& workload, Setup setu
   if (workload == "churn") return replace(allocator, setup, CHURN, Streams::OnePerThread);
   if (workload == "shared-pair") return replace(allocator, setup, PAIR, Streams::Shared);
   if (workload == "shared-churn") return replace(allocator, setup, CHURN, Streams::Shared);
+  if (workload == "per-thread-pair") {
+    return replace(allocator, setup, PAIR, Streams::PerThreadDefault);
+  }
+  // A peer has no limit on either row.
+  if (workload == "wide" || workload == "at-limit") {
+    return replace(allocator, setup, WIDE, Streams::OnePerThread);
+  }
   if (workload == "handoff" && setup.threads % 2 == 0) return handoff(allocator, setup);
   throw std::runtime_error("no such workload: " + workload);
 }
@@ -49,6 +59,7 @@ class Runner {
       return row.workload == "upload" ? upload(*pinned_, setup)
                                       : unused(*pinned_, row.workload, setup);
     }
+    if (row.group == "cold") return cold<typename Peer::Device>(gpu_, row.workload == "trim");
     if (row.group == "replay") {
       return replay<Peer>(Trace(inputs_ + "/" + row.workload + ".events"), gpu_, round_ns_);
     }
@@ -80,7 +91,9 @@ inline std::string json_fields(Measurement m) {
        << ",\"p50_ns\":" << percentile(m.samples, 500)
        << ",\"p99_ns\":" << percentile(m.samples, 990)
        << ",\"p999_ns\":" << percentile(m.samples, 999) << ",\"clock_ns\":" << clock_overhead_ns()
-       << ",\"checksum\":" << m.checksum;
+       << ",\"checksum\":" << m.checksum
+       << ",\"max_ns\":" << *std::max_element(m.samples.begin(), m.samples.end());
+  if (m.first_ns > 0) json << ",\"first_ns\":" << m.first_ns << ",\"held_bytes\":" << m.held_bytes;
   return json.str();
 }
 

@@ -153,6 +153,9 @@ struct Measurement {
   size_t operations = 0;
   std::vector<int64_t> samples;
   uint32_t checksum = 0;
+  // For a trace: its first pass, and the device memory that the allocator held after that.
+  double first_ns = 0;
+  size_t held_bytes = 0;
 };
 
 // A round's figure is all threads' time over all threads' operations, so that an unfair lock does

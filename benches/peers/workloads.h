@@ -13,7 +13,7 @@ struct Setup {
   int64_t round_ns;
 };
 
-enum class Streams { OnePerThread, Shared };
+enum class Streams { OnePerThread, Shared, PerThreadDefault };
 
 // Each step frees the block in one slot and allocates another in its place.
 template <class Allocator>
@@ -23,7 +23,9 @@ Measurement replace(Allocator& allocator, Setup setup, Shape shape, Streams shar
   auto const work = [&](Team& team, size_t thread) {
     Gpu::bind();
     auto const& steps = sequences[thread];
-    cudaStream_t const stream = streams[sharing == Streams::Shared ? 0 : thread];
+    cudaStream_t const stream = sharing == Streams::PerThreadDefault ? cudaStreamPerThread
+                                : sharing == Streams::Shared         ? streams[0]
+                                                                     : streams[thread];
     std::vector<Block> held;
     auto const replace_one = [&](Step step) {
       allocator.free(stream, held[step.slot]);

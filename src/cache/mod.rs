@@ -80,7 +80,7 @@ impl Cache {
 
     /// The same within a bounded time. Returns whether there may be more to free.
     pub(crate) fn poll_briefly(&self) -> bool {
-        self.poll(Need::AvoidGrowth, 4 * POLL_EVERY)
+        self.poll(Need::AvoidGrowth, 2 * POLL_EVERY)
     }
 
     /// Before a free that will be pending, so that finished blocks and their events do not pile up.

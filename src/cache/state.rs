@@ -10,7 +10,7 @@ use super::peak::{PeakTotals, PeakTracker};
 use super::pending::{FreedBlock, Pending, PendingBlock, Ticket};
 use crate::heap::Zone;
 use crate::order::{CLEAN, Home, Wait};
-use crate::policy::{Candidate, KEPT, Obstacles};
+use crate::policy::{Candidate, KEPT, Obstacles, SHARED_REQUESTS};
 use crate::range::{Extent, Placed};
 use crate::stats::Usage;
 use crate::thread::ThreadId;
@@ -27,6 +27,8 @@ pub(crate) struct CacheState {
     home: Option<Arc<Home>>,
     /// How many blocks point here, empty ones included.
     handles: usize,
+    /// For how many more requests its large blocks come from the free list first.
+    shared_requests: u32,
     counts: Counts,
     keep_alive: Option<KeepAlive>,
     /// Frees that other threads have posted. `None` until one has.
@@ -108,6 +110,7 @@ impl CacheState {
             key: Key::VACANT,
             home: None,
             handles: 0,
+            shared_requests: 0,
             counts: Counts { blocks: 0, live: 0, padding: 0, total_requested: 0, peak },
             keep_alive: None,
             arrivals: None,
@@ -122,6 +125,7 @@ impl CacheState {
         self.key = key;
         self.blocks = if home.is_some() { Blocks::for_device() } else { Blocks::default() };
         self.home = home;
+        self.shared_requests = 0;
         self.counts.peak = PeakTracker::new(totals);
         self.activity =
             Activity { requested_before: self.counts.total_requested, ..Activity::default() };
@@ -193,6 +197,12 @@ impl CacheState {
         let placed = self.blocks.allocate(spec)?;
         self.counts.on_allocate(spec.info.requested, placed.len);
         Some(placed)
+    }
+
+    /// The same, unless the request should look at the free list first.
+    #[inline(always)]
+    pub(crate) fn allocate_warm(&mut self, spec: &BlockSpec) -> Option<Placed> {
+        if spec.zone == Zone::Main && self.shared_requests > 0 { None } else { self.allocate(spec) }
     }
 
     pub(crate) fn merge_and_allocate(&mut self, spec: &BlockSpec) -> Option<Placed> {
@@ -314,6 +324,23 @@ impl CacheState {
         is_new
     }
 
+    pub(crate) fn share_large_blocks(&mut self) {
+        self.shared_requests = SHARED_REQUESTS;
+    }
+
+    /// Returns whether the cache shares its large blocks, and counts that down by `cost`.
+    pub(crate) fn spend_shared_requests(&mut self, cost: u32) -> bool {
+        let left = self.shared_requests;
+        self.shared_requests = left.saturating_sub(cost);
+        left > 0
+    }
+
+    /// Whether it has freed next to nothing since it was bound.
+    pub(crate) fn is_loading(&self) -> bool {
+        let requested = self.counts.total_requested - self.activity.requested_before;
+        requested - self.counts.live as u64 <= KEPT as u64
+    }
+
     pub(crate) fn holds_little(&self) -> bool {
         self.counts.live <= KEPT
             && self.counts.live + self.counts.padding + self.unused_bytes() <= KEPT
@@ -346,6 +373,9 @@ impl CacheState {
         let lost = self.pending.quarantined_bytes();
         let is_in_graph = self.is_held_by_graph() && self.key != asking;
         obstacles.lasting += lost + live + if is_in_graph { self.blocks.idle_bytes() } else { 0 };
+        let is_behind = |home: &Arc<Home>| home.timeline.is_behind();
+        obstacles.awaits_work |=
+            self.is_waiting() || is_in_graph || self.home.as_ref().is_some_and(is_behind);
         obstacles.awaits_a_thread |= self.is_wanted();
     }
 

@@ -141,8 +141,10 @@ impl<S> Table<S> {
         if let Some(handle) = existing() {
             return Ok(handle);
         }
-        let slot =
-            with_hash(0).next().map(|slot| &**slot).unwrap_or_else(|| self.append(key.hash(), &totals));
+        let slot = with_hash(0)
+            .next()
+            .map(|slot| &**slot)
+            .unwrap_or_else(|| self.append(key.hash(), &totals));
         let mut state = slot.cache.lock();
         state.bind(key, home, totals);
         slot.waits.store(0, Ordering::Relaxed);

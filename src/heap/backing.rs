@@ -154,7 +154,7 @@ impl<'a> Backing<'a> {
         wanted: Wanted,
         room: Room,
     ) -> Option<Plan> {
-        self.state.pages.plan(idle, movable, wanted, room, self.supply.page_sizes(wanted.len))
+        self.state.pages.plan(idle, movable, wanted, room, self.supply.page_sizes(wanted))
     }
 
     /// How much of these idle `runs` is whole pages or whole segments, which could serve any request.
@@ -180,20 +180,26 @@ impl<'a> Backing<'a> {
             return Ok(None);
         }
         let mut mapping = self.state.pages.begin(plan);
-        for &(page, donor) in &plan.pages {
+        // Each page is mapped, and then each is opened.
+        for (step, &(page, donor)) in plan.pages.iter().chain(&plan.pages).enumerate() {
             // What was lent for a move must not be out of its cache when another thread comes in.
             if moves == 0 {
                 self.state.promised += to_make;
                 self.state.make_way();
                 self.state.promised -= to_make;
             }
-            if let Err(error) = self.state.pages.map_next(supply, &mut mapping) {
+            let outcome = if step < plan.pages.len() {
+                to_make -= if donor.is_none() { page.len } else { 0 };
+                self.state.pages.map_next(supply, &mut mapping)
+            } else {
+                supply.source.open(page.start, page.len)
+            };
+            if let Err(error) = outcome {
                 let had = self.state.pages.undo(supply, mapping);
                 // A smaller page may still be there.
                 let left = (had + page.len - BASE_PAGE).min(plan.new_bytes().saturating_sub(1));
                 return self.unless_refused(Err(error), left);
             }
-            to_make -= if donor.is_none() { page.len } else { 0 };
         }
         self.state.pages.commit(supply, mapping, fences);
         self.state.moves.on_mapped(plan.pages.len() - moves, moves);
@@ -203,7 +209,7 @@ impl<'a> Backing<'a> {
     /// A block in a new segment, if there is room for one. The rest of it goes on the free list.
     pub(crate) fn add_segment(
         &mut self,
-        Wanted { len, align, area }: Wanted,
+        Wanted { len, align, area, .. }: Wanted,
     ) -> Result<Option<Extent>> {
         let (needed, kind) = (len + align.saturating_sub(GRAIN), area.zone.segment());
         let size = policy::segment(needed, self.supply.step(), self.supply.reserved());
@@ -286,11 +292,15 @@ impl<'a> Backing<'a> {
         self.released += before - supply.reserved();
         let mut free_list = self.free_list.lock();
         let (mut runs, mut going) = (free_list.drain(0), Vec::new());
-        runs.sort_unstable_by_key(|run| run.len);
         let (mut surplus, may_exceed) = match goal {
             Goal::Keep(target) => (supply.reserved().saturating_sub(target), true),
             Goal::AtMost(bytes) => (bytes, false),
         };
+        // A segment goes whole, so the longest that does not exceed the surplus is the best start.
+        runs.sort_unstable_by_key(|&run| match is_fixed(run) && run.len <= surplus {
+            true => (0, usize::MAX - run.len),
+            false => (1, run.len),
+        });
         for run in runs {
             let mut parts = self.whole_parts(run);
             let mut end = parts.len();
@@ -305,23 +315,29 @@ impl<'a> Backing<'a> {
             }
             let parts = parts.split_off(end);
             plan::subtract(run, &parts).into_iter().for_each(|rest| free_list.put(rest));
-            going.extend(parts);
+            going.push(parts);
         }
         drop(free_list);
-        going.into_iter().map(|part| self.release(part)).fold(Ok(()), Result::and)
+        going.iter().map(|parts| self.release(parts)).fold(Ok(()), Result::and)
     }
 
-    fn release(&mut self, part: Extent) -> Result<()> {
-        self.state.make_way();
-        let (supply, State { pages, segments, .. }) = (self.supply, &mut *self.state);
-        let keep = |_: &Error| self.free_list.lock().put(part);
-        let before = supply.reserved();
-        let outcome = match is_fixed(part) {
-            true => segments.release(supply, part).inspect_err(keep),
-            false => (pages.unmap(supply, part).inspect_err(keep))
-                .and_then(|page| pages.release(supply, page, part.len)),
-        };
-        self.released += before - supply.reserved();
+    /// Once the driver would not unmap one of these, the rest stay too, and are still good memory.
+    fn release(&mut self, parts: &[Extent]) -> Result<()> {
+        let mut outcome = Ok(());
+        for (place, &part) in parts.iter().enumerate() {
+            self.state.make_way();
+            let (supply, State { pages, segments, .. }) = (self.supply, &mut *self.state);
+            let keep =
+                |_: &Error| parts[place..].iter().for_each(|&it| self.free_list.lock().put(it));
+            let before = supply.reserved();
+            if is_fixed(part) {
+                segments.release(supply, part).inspect_err(keep)?;
+            } else {
+                let page = pages.unmap(supply, part).inspect_err(keep)?;
+                outcome = outcome.and(pages.release(supply, page, part.len));
+            }
+            self.released += before - supply.reserved();
+        }
         outcome
     }
 

@@ -115,7 +115,7 @@ impl PageTable {
         };
         supply.source.map(target.start, target.len, page)?;
         mapping.done.push((page.0, target));
-        supply.source.open(target.start, target.len)
+        Ok(())
     }
 
     /// Work on the pages that have moved ends with `fences`.

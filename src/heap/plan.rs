@@ -10,6 +10,8 @@ pub(crate) struct Wanted {
     pub len: usize,
     pub align: usize,
     pub area: Area,
+    /// Whether its cache has freed next to nothing so far, as while a model is being loaded.
+    pub is_loading: bool,
 }
 
 /// Addresses for a new block, and the holes under it.
@@ -79,7 +81,7 @@ pub(crate) fn coalesce(mut extents: Vec<Extent>) -> Vec<Extent> {
 pub(super) fn place(
     idle: &[Extent],
     holes: impl Iterator<Item = Extent>,
-    Wanted { len, align, area }: Wanted,
+    Wanted { len, align, area, .. }: Wanted,
 ) -> Option<Place> {
     let idle = idle.iter().filter(|&&extent| area.accepts(Area::of(extent))).map(|&e| (e, false));
     // Idle memory of another zone will do, but a zone grows only in its own addresses.
@@ -152,7 +154,7 @@ pub(super) fn back(
             start += len;
         }
     }
-    // Pages that the last step split off, wholly beyond the block.
+    // A step of several pages stops with the block.
     while plan.pages.pop_if(|(page, _)| page.start >= block.end()).is_some() {}
     (plan.new_bytes() <= room.most).then_some(plan)
 }
@@ -183,7 +185,11 @@ mod tests {
 
     fn placed(idle: &[Extent], holes: &[Extent], len: usize) -> Option<Place> {
         let area = Area { partition: 0, zone: Zone::Main };
-        place(idle, holes.iter().copied(), Wanted { len: len * MIB, align: 1, area })
+        place(
+            idle,
+            holes.iter().copied(),
+            Wanted { len: len * MIB, align: 1, area, is_loading: false },
+        )
     }
 
     /// The pages, in MiB, for a block at the start of a hole. Those that move are negative.

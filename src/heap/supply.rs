@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::plan::PageSizes;
-use super::region::{Area, PartitionId};
+use super::plan::{PageSizes, Wanted};
+use super::region::{Area, PartitionId, Zone};
 use crate::backend::{Page, Segment, Source};
 use crate::error::Result;
 use crate::policy::{self, BASE_PAGE};
@@ -41,8 +41,9 @@ pub(super) struct Supply {
     pub source: Box<dyn Source>,
     pub mode: HeapMode,
     is_device: bool,
-    /// `usize::MAX` for none.
+    /// `usize::MAX` unless it `is_limited`.
     limit: unmodelled::AtomicUsize,
+    is_limited: unmodelled::AtomicBool,
     reserved: AtomicUsize,
     peak_reserved: AtomicUsize,
     /// Reserved bytes that the driver would not take back, or would not unmap.
@@ -56,12 +57,13 @@ impl Supply {
     pub(super) fn new(source: Box<dyn Source>, settings: HeapSettings) -> Self {
         let HeapSettings { mode, limit, is_device } = settings;
         let (reserved, peak_reserved, stuck, page_moves, partitions) = Default::default();
-        let limit = limit.unwrap_or(usize::MAX).into();
+        let (is_limited, limit) = (limit.is_some().into(), limit.unwrap_or(usize::MAX).into());
         Self {
             source,
             mode,
             is_device,
             limit,
+            is_limited,
             reserved,
             peak_reserved,
             stuck,
@@ -71,11 +73,12 @@ impl Supply {
     }
 
     pub(super) fn limit(&self) -> Option<usize> {
-        Some(self.limit.load(Ordering::Relaxed)).filter(|&limit| limit != usize::MAX)
+        self.is_limited.load(Ordering::Relaxed).then(|| self.limit.load(Ordering::Relaxed))
     }
 
     pub(super) fn set_limit(&self, bytes: usize) {
         self.limit.store(bytes, Ordering::Relaxed);
+        self.is_limited.store(bytes != usize::MAX, Ordering::Relaxed);
     }
 
     pub(super) fn ceiling(&self) -> usize {
@@ -95,11 +98,11 @@ impl Supply {
         }
     }
 
-    pub(super) fn page_sizes(&self, block_len: usize) -> PageSizes {
+    pub(super) fn page_sizes(&self, wanted: Wanted) -> PageSizes {
         let step = self.step();
-        let largest =
-            if self.is_device { policy::device_page(block_len, self.ceiling()) } else { 0 };
-        PageSizes { step, largest: largest.max(step) }
+        let len = if wanted.area.zone == Zone::Small { 0 } else { wanted.len };
+        let on_device = policy::device_page(len, wanted.is_loading, step, self.ceiling());
+        PageSizes { step, largest: if self.is_device { on_device } else { step } }
     }
 
     pub(super) fn reserved(&self) -> usize {

@@ -158,6 +158,11 @@ impl Timeline {
         newest.max(self.passed())
     }
 
+    /// Whether some fence has not been seen to pass.
+    pub(crate) fn is_behind(&self) -> bool {
+        self.fenced() > self.passed()
+    }
+
     /// The highest stamp that is known to be clean.
     pub(crate) fn passed(&self) -> u64 {
         self.passed.load(Ordering::Acquire)

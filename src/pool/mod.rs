@@ -152,6 +152,10 @@ impl<B: Backend> Pool<B> {
         self.inner.device.heap().backing().add_peer(&*peer.driver())
     }
 
+    pub(crate) fn device_store(&self) -> &Store {
+        &self.inner.device
+    }
+
     #[inline(always)]
     pub(crate) fn allocate_raw(&self, request: &Request) -> Result<RawBlock> {
         let Inner { host, pinned, device, .. } = &*self.inner;

@@ -101,6 +101,12 @@ impl Blocks {
         Device::opened().map(Device::trim).chain([pageable]).collect()
     }
 
+    /// Sets every pool's peaks to what it has now.
+    pub fn reset_peaks(&self) {
+        self.pageable.store().reset_peaks();
+        Device::opened().for_each(|device| device.pool.reset_peaks());
+    }
+
     /// Allocates ordinary host memory.
     pub fn pageable(&self, size: usize) -> Result<usize> {
         Ok(self.keep(self.pageable.allocate(Request::new(size, Access::Cpu))?, None, None))

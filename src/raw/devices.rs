@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::error::{Error, Result};
 use super::global;
+use super::settings::{Limited, Settings};
 use crate::backend::cuda::{Api, BareStream, Context, Cuda, Handle, kind_of};
 use crate::backend::{Capture, Driver, RawStream, StreamKind};
 use crate::list::GrowingList;
@@ -54,14 +55,21 @@ impl StreamState {
 
 /// A device is here again after each reset.
 static DEVICES: GrowingList<Device> = GrowingList::new();
+/// It is held while a device is opened.
+static SETTINGS: Mutex<Settings> = Mutex::new(Settings::new());
+static FIRST_USE: OnceLock<ForkEpoch> = OnceLock::new();
 /// How many the driver has, once it has started.
 static COUNT: OnceLock<usize> = OnceLock::new();
 
 /// Fails in a child that was forked after the first call. One that was forked earlier starts afresh.
 #[inline]
 pub(super) fn check_not_forked() -> Result<()> {
-    static FIRST_USE: OnceLock<ForkEpoch> = OnceLock::new();
     Ok(FIRST_USE.get_or_init(ForkEpoch::now).check()?)
+}
+
+/// The same for a call that does not count as a use.
+fn check_not_forked_since_use() -> Result<()> {
+    Ok(FIRST_USE.get().map_or(Ok(()), |first| first.check())?)
 }
 
 impl Device {
@@ -101,15 +109,14 @@ impl Device {
 
     #[cold]
     fn open(ordinal: usize) -> Result<&'static Self> {
-        static OPENING: Mutex<()> = Mutex::new(());
-        let _alone = OPENING.lock();
+        let settings = SETTINGS.lock();
         if let Some(device) = Self::if_opened(ordinal)? {
             return Ok(device);
         }
         let context = Context::primary(ordinal)?;
         let pool = match global::find(context.handle, |_| false) {
             Some(pool) => pool,
-            None => global::install(Pool::builder(), Cuda::on(context.clone())?)?.0,
+            None => global::install(settings.builder_for(ordinal), Cuda::on(context.clone())?)?.0,
         };
         // `cudaDeviceEnablePeerAccess` does not reach mapped pages, and the frameworks rely on it.
         // Devices that cannot be peers are no worse off for the attempt.
@@ -122,6 +129,40 @@ impl Device {
         });
         let new = || Self { pool, defaults: defaults.clone(), homes: RwLock::default() };
         Ok(DEVICES.find_or_add(|device| device.context().is(&context), new))
+    }
+
+    /// Changes a device's limit, now and after any reset. It never starts the driver.
+    pub fn set_limit(ordinal: usize, kind: Limited, bytes: usize) -> Result<()> {
+        check_not_forked_since_use()?;
+        let mut settings = SETTINGS.lock();
+        match (Self::if_opened(ordinal)?, kind) {
+            (Some(device), Limited::Device) => device.pool.set_device_limit(bytes)?,
+            (Some(device), Limited::Pinned) => device.pool.set_pinned_limit(bytes)?,
+            (None, _) => {}
+        }
+        settings.limits.insert((ordinal, kind), bytes);
+        Ok(())
+    }
+
+    /// Changes how every device's pool will be built, unless one has been.
+    pub fn configure(change: impl FnOnce(&mut Settings)) -> Result<()> {
+        check_not_forked_since_use()?;
+        let mut settings = SETTINGS.lock();
+        if Self::opened().next().is_some() {
+            let text =
+                "this setting must come before the first allocation of device or pinned memory";
+            return Err(crate::error::Error::Config(text.into()).into());
+        }
+        change(&mut settings);
+        Ok(())
+    }
+
+    /// Returns idle memory of one kind until at most `bytes` are reserved, and says how much.
+    pub fn trim_to(&self, kind: Limited, bytes: usize) -> Result<usize> {
+        Ok(match kind {
+            Limited::Device => self.pool.device_store().trim_to(bytes),
+            Limited::Pinned => self.pool.pinned().trim_to(bytes),
+        }?)
     }
 
     #[inline]

@@ -8,8 +8,10 @@ mod blocks;
 mod devices;
 mod error;
 pub(crate) mod global;
+mod settings;
 
 pub use crate::backend::cuda::announce_capture;
 pub use blocks::Blocks;
 pub use devices::{Caller, Device};
 pub use error::Error;
+pub use settings::Limited;

@@ -86,9 +86,15 @@ fn details(f: &mut Formatter<'_>, kind: &MemoryReport) -> fmt::Result {
     // A few pages are only the room that any pool has to grow. With no limit, what would fit depends on
     // the machine's other users.
     match (kind.headroom, kind.usage.limit_bytes) {
-        (Some(headroom), Some(_)) if headroom.stranded > LARGE_PAGE => write!(f, "\n\n{residency}: {headroom}")?,
+        (Some(headroom), Some(_)) if headroom.stranded > LARGE_PAGE => {
+            write!(f, "\n\n{residency}: {headroom}")?
+        }
         (Some(Headroom { stranded, .. }), None) if stranded > 8 * LARGE_PAGE => {
-            write!(f, "\n\n{residency}: {} of the cached memory is stranded between live blocks", size(stranded))?;
+            write!(
+                f,
+                "\n\n{residency}: {} of the cached memory is stranded between live blocks",
+                size(stranded)
+            )?;
         }
         _ => {}
     }

@@ -7,7 +7,7 @@ use super::tiers::Tiers;
 use crate::backend::Fence;
 use crate::cache::{Cache, IdleRange, Pick};
 use crate::error::Result;
-use crate::heap::{Backing, Plan, Room, Wanted, Zone, subtract};
+use crate::heap::{Area, Backing, Plan, Room, Wanted, Zone, subtract};
 use crate::order::{CLEAN, Cover, Home, Need};
 use crate::policy::{BASE_PAGE, CANDIDATES};
 use crate::range::Extent;
@@ -132,7 +132,12 @@ impl<'a> Gather<'a> {
             _ => idle_up_to(u64::MAX),
         };
         let room = Room { wished: backing.room(self.wished), most: backing.room(self.most) };
-        let plan = backing.plan(&idle_up_to(u64::MAX), &movable, self.wanted, room);
+        let mut idle = idle_up_to(u64::MAX);
+        if self.reach <= Reach::Pages {
+            // A small block among large ones would split their room.
+            idle.retain(|&extent| Area::of(extent) == self.wanted.area);
+        }
+        let plan = backing.plan(&idle, &movable, self.wanted, room);
 
         let mut used: Vec<Extent> = plan.iter().flat_map(|p| p.donors().chain([p.block])).collect();
         used.sort_unstable();

@@ -8,9 +8,9 @@ use super::patience::Patience;
 use super::tiers::Tiers;
 use super::{lease, overtake, reclaim, snapshot, trim};
 use crate::backend::about_to_poll;
-use crate::cache::{BlockSpec, Cache};
+use crate::cache::{BlockSpec, Cache, Pick};
 use crate::error::Result;
-use crate::heap::{Area, Backing, Wanted};
+use crate::heap::{Area, Backing, Wanted, Zone};
 use crate::order::{CLEAN, Need};
 use crate::policy::{self, SEGMENT_GRACE, TRIM_GRACE};
 use crate::range::Placed;
@@ -116,6 +116,12 @@ impl<'a> Miss<'a> {
         if let Some(home) = self.cache.home().filter(|home| home.timeline.is_wanted()) {
             home.timeline.stamp_fenced();
         }
+        if self.area.zone == Zone::Main
+            && self.cache.lock().spend_shared_requests(1)
+            && reclaim::from(self.tiers, self.cache, Pick::Large, Need::AvoidGrowth) != Ok(false)
+        {
+            self.cache.lock().spend_shared_requests(policy::COST_OF_A_BUSY_TRY);
+        }
         loop {
             let may_be_more = self.cache.poll_briefly();
             match self.reuse() {
@@ -211,7 +217,7 @@ impl<'a> Miss<'a> {
             return Ok(None);
         }
         let gather = |reach| Gather { wished: most, most, ..self.gather(reach) };
-        for reach in [Reach::Own, Reach::Completed, Reach::Everyone] {
+        for reach in [Reach::Pages, Reach::Own, Reach::Completed, Reach::Everyone] {
             if let Some(memory) = gather(reach).run(backing)? {
                 return Ok(Some(memory));
             }
@@ -258,7 +264,7 @@ impl<'a> Miss<'a> {
         let obstacles = self.tiers.obstacles(self.cache);
         let is_hopeful =
             self.is_work_queued && obstacles.will_yield_to_work(self.spec.len, ceiling);
-        let grace = match (has_segments, obstacles.awaits_a_thread) {
+        let grace = match (has_segments && obstacles.awaits_work, obstacles.awaits_a_thread) {
             _ if !is_hopeful || !self.spec.may_wait => Duration::ZERO,
             (true, _) => self.tiers.settings.grace.max(SEGMENT_GRACE),
             (false, true) => self.tiers.settings.grace.max(TRIM_GRACE),
@@ -269,7 +275,9 @@ impl<'a> Miss<'a> {
     }
 
     fn gather(&self, reach: Reach) -> Gather<'a> {
-        let wanted = Wanted { len: self.spec.len, align: self.spec.align, area: self.area };
+        let (BlockSpec { len, align, .. }, is_loading) =
+            (self.spec, self.cache.lock().is_loading());
+        let wanted = Wanted { len, align, area: self.area, is_loading };
         Gather {
             tiers: self.tiers,
             asking: self.cache,

@@ -130,7 +130,7 @@ impl Store {
         if state.key() != key || spec.len == 0 {
             return None;
         }
-        let placed = state.allocate(spec)?;
+        let placed = state.allocate_warm(spec)?;
         let mut block = RawBlock::empty(slot, &mut state, spec.align);
         block.fill(placed, spec);
         Some(block)
@@ -151,7 +151,7 @@ impl Store {
     /// A request that was diverted may still be warm, but must not pass those that are waiting.
     fn place(&self, cache: &Cache, spec: BlockSpec) -> Result<Placed> {
         let may_be_warm = !self.shared().queue.is_occupied();
-        let warm = may_be_warm.then(|| cache.lock().allocate(&spec)).flatten();
+        let warm = may_be_warm.then(|| cache.lock().allocate_warm(&spec)).flatten();
         warm.map_or_else(|| Miss::new(self.tiers(), cache, spec).serve(), Ok)
     }
 

@@ -8,12 +8,12 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use super::tiers::Tiers;
-use crate::backend::about_to_poll;
+use crate::backend::{StreamKind, about_to_poll};
 use crate::cache::{BlockSpec, Cache, IdleRange, Pick, Spare};
 use crate::error::Result;
 use crate::heap::{Backing, Zone};
 use crate::order::{CLEAN, Cover, Home, Need};
-use crate::policy::{AT_WORK_WITHIN, Unfenced, WORTH_RECLAIMING};
+use crate::policy::{AT_WORK_WITHIN, SMALL, Unfenced, WORTH_RECLAIMING};
 use crate::sync::{Ordering, spin_until};
 use crate::thread::ThreadId;
 
@@ -38,7 +38,20 @@ pub(super) fn from_lenders<R>(
     };
     // Large blocks are few and hold most of the bytes, so in a tight heap all caches share them.
     if spec.zone == Zone::Main && !lenders.is_empty() && tiers.is_tight(spec.len) {
-        let served = lenders.iter().chain([&asking]).find_map(|cache| take(cache, Pick::Large));
+        let served =
+            [&asking].into_iter().chain(&lenders).find_map(|cache| take(cache, Pick::Large));
+        if served.is_some() {
+            return served;
+        }
+        // A framework's fence covers the whole context, which is seldom idle.
+        if asking.home().is_none_or(|home| home.stream.kind != StreamKind::Framework) {
+            lenders.iter().chain([&asking]).for_each(|cache| cache.lock().share_large_blocks());
+        }
+    }
+    // Caches that share those also share the gaps between their small blocks.
+    if spec.zone == Zone::Small && tiers.is_tight(SMALL) {
+        let mut sharing = lenders.iter().filter(|cache| cache.lock().spend_shared_requests(0));
+        let served = sharing.find_map(|cache| take(cache, ALL));
         if served.is_some() {
             return served;
         }

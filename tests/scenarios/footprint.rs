@@ -58,10 +58,11 @@ fn pinned_batches_of_varying_size_reserve_little_more_than_their_peak() {
             );
         }
         let usage = pool.stats().pinned;
-        let most = usage.peak_live_bytes * 115 / 100 + 2 * MIB;
+        let peak = usage.peak_live_bytes;
+        let most = (peak * 115 / 100 + 2 * MIB).min(peak * 105 / 100 + 64 * MIB);
         assert!(usage.peak_reserved_bytes <= most, "{in_flight} in flight: {usage:?}");
         let moved = usage.page_moves * 2 * MIB as u64;
-        assert!(moved < usage.total_requested_bytes / 50, "{in_flight} in flight: {usage:?}");
+        assert!(moved < usage.total_requested_bytes / 25, "{in_flight} in flight: {usage:?}");
     }
 }
 

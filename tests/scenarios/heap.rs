@@ -81,11 +81,11 @@ fn a_paged_heap_with_no_timeout_refuses_without_a_wait() {
 
 #[test]
 fn a_heap_that_is_refused_addresses_asks_for_an_eighth_as_many() {
-    // From `Sim`'s 256 GiB down to one 8 MiB page is six requests.
+    // From `Sim`'s 256 GiB down to the least that will do is six requests. After those, segments serve.
     for (refusals, fault, requests, is_served) in [
         (2, SimFault::OutOfMemory, 3, true),
         (5, SimFault::OutOfMemory, 6, true),
-        (6, SimFault::OutOfMemory, 6, false),
+        (6, SimFault::OutOfMemory, 6, true),
         (1, SimFault::InvalidValue, 1, false),
     ] {
         let rig = Simulated::start(HeapMode::Pages);

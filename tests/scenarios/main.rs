@@ -6,16 +6,20 @@
 mod common;
 
 mod arenas;
+mod crowds;
 mod devices;
 mod faults;
 mod footprint;
+mod giving_back;
 mod graphs;
 mod heap;
 mod limits;
 mod milestones;
 mod outside;
 mod overtaken;
+mod partitions;
 mod pinned;
 mod right_bytes;
+mod stranding;
 mod streams;
 mod uses;

@@ -334,6 +334,54 @@ const char *stratapool_last_error(void);
  */
 const char *stratapool_version(void);
 
+/**
+ * Sets the most memory to reserve on a device, and gives back what exceeds it. `SIZE_MAX` means no limit.
+ * If live blocks rule it out, the status is `CONFIG` and the old limit stays. It never starts the driver.
+ */
+enum stratapool_status stratapool_set_device_limit(int device,
+                                                   size_t bytes);
+
+/**
+ * The same for the memory that is pinned for a device.
+ */
+enum stratapool_status stratapool_set_pinned_limit(int device, size_t bytes);
+
+/**
+ * Once a pool holds `1 + share` times the most that was ever live, it moves pages and makes streams wait
+ * for each other rather than grow. Call it before the first allocation of device or pinned memory.
+ */
+enum stratapool_status stratapool_set_slack(double share);
+
+/**
+ * Has a background thread return the device and pinned memory that no request has needed for this long.
+ * Call it before the first allocation of either.
+ */
+enum stratapool_status stratapool_set_release_after(double seconds);
+
+/**
+ * Returns a device's idle memory until at most `bytes` are reserved, or as near as can be.
+ * `*released_bytes`, unless that is null, becomes how much.
+ *
+ * # Safety
+ *
+ * `released_bytes` is null or can be written.
+ */
+enum stratapool_status stratapool_trim_device_to(int device, size_t bytes, size_t *released_bytes);
+
+/**
+ * The same for the memory that is pinned for a device.
+ *
+ * # Safety
+ *
+ * `released_bytes` is null or can be written.
+ */
+enum stratapool_status stratapool_trim_pinned_to(int device, size_t bytes, size_t *released_bytes);
+
+/**
+ * Sets the peaks of live and reserved bytes to what they are now, in every pool.
+ */
+enum stratapool_status stratapool_reset_peaks(void);
+
 #ifdef __cplusplus
 }  // extern "C"
 #endif  // __cplusplus

@@ -8,6 +8,7 @@ mod arguments;
 mod figures;
 /// cbindgen:ignore
 mod frameworks;
+mod settings;
 mod status;
 
 use std::ffi::{c_char, c_int, c_void};

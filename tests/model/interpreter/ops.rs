@@ -16,6 +16,8 @@ pub struct Setup {
     pub machine_is_small: bool,
     /// Whether there is no limit at all, as by default. Device pages are then the large ones.
     pub is_unlimited: bool,
+    /// Whether the pools act as at a limit as soon as they hold more than was ever live.
+    pub has_no_slack: bool,
     /// Whether the books are checked only at the end. To ask for them frees pending blocks.
     pub audits_late: bool,
     /// Whether a request that does not fit waits a moment, in which queued work runs.
@@ -165,7 +167,8 @@ pub enum Op {
 pub type Step = (usize, Op);
 
 pub fn setup([pages, flags, extras]: [u8; 3], mode: HeapMode) -> Setup {
-    let (is_unlimited, audits_late) = (pages & 3 == 3, pages & 4 != 0);
+    let (is_unlimited, audits_late, has_no_slack) =
+        (pages & 3 == 3, pages & 4 != 0, pages & 24 == 24);
     let pages = [4, 2, 3, 6, 8, 12, 16, 64][usize::from(pages) / 32];
     let pass_through = extras >= 240;
     Setup {
@@ -174,6 +177,7 @@ pub fn setup([pages, flags, extras]: [u8; 3], mode: HeapMode) -> Setup {
         machine_is_small: flags & 3 == 3 && !is_unlimited,
         is_unlimited,
         audits_late,
+        has_no_slack,
         waits: flags >> 2 & 3 == 3,
         checked: flags >= 224,
         pass_through,

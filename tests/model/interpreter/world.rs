@@ -51,6 +51,9 @@ impl World {
         if !setup.machine_is_small && !setup.is_unlimited {
             builder = builder.device_limit(bytes).pinned_limit(bytes);
         }
+        if setup.has_no_slack {
+            builder = builder.slack(0.0);
+        }
         if setup.waits {
             builder = builder.wait_at_limit(Duration::from_micros(500));
         }

@@ -9,6 +9,14 @@ from . import torch as torch
 from ._errors import Error, NoGpuError, TooLateError
 from ._native import library as _library
 from ._pool import Allocation, Stats, Usage, library_dir, locate, report, stats, trim
+from ._settings import (
+    reset_peaks,
+    set_device_limit,
+    set_pinned_limit,
+    set_release_after,
+    set_slack,
+    trim_to,
+)
 
 __version__: str = _library.stratapool_version().decode()
 
@@ -23,6 +31,12 @@ __all__ = [
     "library_dir",
     "locate",
     "report",
+    "reset_peaks",
+    "set_device_limit",
+    "set_pinned_limit",
+    "set_release_after",
+    "set_slack",
     "stats",
     "trim",
+    "trim_to",
 ]

@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from ctypes import POINTER, c_char_p, c_double, c_int, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 
 from ._errors import Error, NoGpuError
@@ -76,6 +76,12 @@ def _load() -> ctypes.CDLL:
     loaded.stratapool_stats.argtypes = [c_int, POINTER(Stats)]
     loaded.stratapool_report.argtypes = [c_char_p, c_size_t, POINTER(c_size_t)]
     loaded.stratapool_trim.argtypes = [POINTER(c_size_t)]
+    loaded.stratapool_trim_device_to.argtypes = [c_int, c_size_t, POINTER(c_size_t)]
+    loaded.stratapool_trim_pinned_to.argtypes = [c_int, c_size_t, POINTER(c_size_t)]
+    loaded.stratapool_set_device_limit.argtypes = [c_int, c_size_t]
+    loaded.stratapool_set_pinned_limit.argtypes = [c_int, c_size_t]
+    loaded.stratapool_set_slack.argtypes = [c_double]
+    loaded.stratapool_set_release_after.argtypes = [c_double]
     loaded.stratapool_device_count.argtypes = [POINTER(c_int)]
     loaded.stratapool_last_error.restype = c_char_p
     loaded.stratapool_version.restype = c_char_p
