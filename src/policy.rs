@@ -12,7 +12,7 @@ pub(crate) const BASE_PAGE: usize = 2 << 20;
 /// A device page costs about 40 µs to map and 35 to give back, whatever its size. Larger pages also
 /// strand more memory beside each live block.
 pub(crate) const LARGE_PAGE: usize = 8 << 20;
-pub(crate) const HUGE_PAGE: usize = 32 << 20;
+pub(crate) const HUGE_PAGE: usize = 64 << 20;
 
 /// By how much a device's heap grows at least. Only a large device with no limit can afford what large
 /// pages strand.
@@ -26,6 +26,7 @@ pub(crate) fn device_step(capacity: usize, limit: Option<usize>) -> usize {
 pub(crate) fn device_page(len: usize, is_loading: bool, step: usize, ceiling: usize) -> usize {
     let wished = match len {
         ..SMALL => step,
+        _ if is_loading && len >= 4 * HUGE_PAGE => HUGE_PAGE,
         _ if is_loading => (len / 8).max(step),
         _ => (len / 8).min(step).max(len / 64),
     };
@@ -86,7 +87,7 @@ pub(crate) struct MoveBudget {
 }
 
 impl MoveBudget {
-    const AT_FIRST: usize = 512;
+    const AT_FIRST: usize = 256;
     /// A move takes about 60 µs, so these cost a program 0.3% of its time.
     const EVERY: Duration = Duration::from_millis(20);
 

@@ -19,8 +19,8 @@ pub const PAIR: Shape = Shape { smallest: 4096, largest: 4096, slots: 1 };
 
 pub const CHURN: Shape = Shape { smallest: 256, largest: 1 << 20, slots: 1000 };
 
-/// About 90 MiB for each thread.
-pub const WIDE: Shape = Shape { smallest: 256, largest: 16 << 20, slots: 62 };
+/// About 70 MiB for each thread.
+pub const WIDE: Shape = Shape { smallest: 256, largest: 16 << 20, slots: 48 };
 
 /// The high half of Knuth's 64-bit linear congruential generator.
 fn next_random(state: &mut u64) -> u32 {

@@ -20,7 +20,7 @@ struct Shape {
 
 constexpr Shape PAIR{4096, 4096, 1};
 constexpr Shape CHURN{256, 1 << 20, 1000};
-constexpr Shape WIDE{256, 16 << 20, 62};
+constexpr Shape WIDE{256, 16 << 20, 48};
 
 // The high half of Knuth's 64-bit linear congruential generator.
 inline uint32_t next_random(uint64_t& state) {

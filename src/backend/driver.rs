@@ -1,7 +1,7 @@
 //! What the pool needs of a device: memory, events, captures, copies and fills.
 
 use std::any::Any;
-use std::sync::Arc;
+use std::sync::{Arc, RwLockReadGuard};
 use std::time::Duration;
 
 use super::inspect::Inspector;
@@ -96,6 +96,10 @@ pub(crate) trait Driver: Any + Send + Sync {
     fn capture(&self, stream: RawStream) -> Result<Capture>;
     /// Whether the answer would be [`Capture::Off`]. This alone is safe on any stream at any time.
     fn is_running(&self, stream: RawStream) -> Result<bool>;
+    /// Where the pool is told of every capture, none begins or ends until the guard drops.
+    fn freeze_captures(&self) -> Option<RwLockReadGuard<'static, usize>> {
+        None
+    }
     /// Fails, as unsupported for this reason, unless the stream's work runs.
     fn check_running(&self, stream: RawStream, otherwise: &'static str) -> Result<()> {
         self.is_running(stream)?.then_some(()).ok_or(Error::Unsupported(otherwise))

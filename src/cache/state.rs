@@ -29,6 +29,8 @@ pub(crate) struct CacheState {
     handles: usize,
     /// For how many more requests its large blocks come from the free list first.
     shared_requests: u32,
+    /// The thread that last allocated here.
+    last_thread: u64,
     counts: Counts,
     keep_alive: Option<KeepAlive>,
     /// Frees that other threads have posted. `None` until one has.
@@ -110,6 +112,7 @@ impl CacheState {
             key: Key::VACANT,
             home: None,
             handles: 0,
+            last_thread: 0,
             shared_requests: 0,
             counts: Counts { blocks: 0, live: 0, padding: 0, total_requested: 0, peak },
             keep_alive: None,
@@ -125,6 +128,7 @@ impl CacheState {
         self.key = key;
         self.blocks = if home.is_some() { Blocks::for_device() } else { Blocks::default() };
         self.home = home;
+        self.last_thread = 0;
         self.shared_requests = 0;
         self.counts.peak = PeakTracker::new(totals);
         self.activity =
@@ -202,7 +206,17 @@ impl CacheState {
     /// The same, unless the request should look at the free list first.
     #[inline(always)]
     pub(crate) fn allocate_warm(&mut self, spec: &BlockSpec) -> Option<Placed> {
+        if self.last_thread != ThreadId::current().bits() {
+            self.on_new_thread();
+        }
         if spec.zone == Zone::Main && self.shared_requests > 0 { None } else { self.allocate(spec) }
+    }
+
+    /// A stream that is handed to another thread may never miss there.
+    #[cold]
+    fn on_new_thread(&mut self) {
+        self.last_thread = ThreadId::current().bits();
+        self.home.iter().for_each(|home| home.stream.on_named());
     }
 
     pub(crate) fn merge_and_allocate(&mut self, spec: &BlockSpec) -> Option<Placed> {

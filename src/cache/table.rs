@@ -75,7 +75,11 @@ impl<S> Slot<S> {
     pub(crate) fn post(&self, id: BlockId, stamp: u64) -> Result<(), BlockId> {
         let owner = self.thread.load(Ordering::Relaxed);
         let is_remote = owner != 0 && owner != Key::of_this_thread().thread;
-        if is_remote { self.cache.inbox.post(id, stamp) } else { Err(id) }
+        if !is_remote {
+            return Err(id);
+        }
+        // A full inbox has not been noticed yet, or its thread has gone quiet.
+        self.cache.inbox.post(id, stamp).inspect_err(|_| drop(self.cache.lock()))
     }
 }
 

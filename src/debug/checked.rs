@@ -168,7 +168,8 @@ impl Checking<'_> {
                 self.put(suspect);
                 continue;
             }
-            let is_idle = |stamp| self.home.as_ref().is_some_and(|home| has_passed(home, stamp));
+            let is_idle =
+                |stamp| self.home.as_ref().is_some_and(|home| self.has_passed(home, stamp));
             if !self.step(&mut suspect, Caller::Stranger) && is_idle(suspect.block.stamp) {
                 _ = self.run_now(suspect.job, suspect.next);
             }
@@ -319,10 +320,19 @@ impl Checking<'_> {
     fn id(&self) -> usize {
         std::ptr::from_ref(self.cache).addr()
     }
-}
 
-fn has_passed(home: &Home, stamp: u64) -> bool {
-    home.timeline.poll().is_ok_and(|passed| passed >= stamp)
+    /// At exit it gives the stream a moment.
+    fn has_passed(&self, home: &Home, stamp: u64) -> bool {
+        let left = self
+            .checker
+            .exit_deadline
+            .get()
+            .map(|end| end.saturating_duration_since(Instant::now()));
+        left.inspect(|_| _ = home.timeline.cover(stamp, Need::Order));
+        spin_until(left.unwrap_or_default(), || {
+            home.timeline.poll().is_ok_and(|passed| passed >= stamp)
+        })
+    }
 }
 
 impl Suspect {

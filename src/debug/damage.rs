@@ -3,14 +3,14 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::warn::warn;
 use crate::backend::inspect::{Finding, Inspector};
 use crate::process::{PerProcess, at_exit, check_running};
 use crate::residency::Residency;
 use crate::stats::{Allocation, Damage, Owner};
-use crate::sync::unmodelled::{AtomicU32, Mutex};
+use crate::sync::unmodelled::{AtomicU32, Mutex, OnceLock};
 use crate::sync::{Backoff, Ordering};
 
 /// A bug in a loop would otherwise fill the terminal, and memory.
@@ -31,6 +31,10 @@ pub(crate) struct Checker {
     audits: AtomicU32,
     holders: Mutex<Holders>,
     book: Mutex<Book>,
+    /// Has the freed blocks inspected that no drop could launch a kernel for.
+    pub last_look: OnceLock<Arc<dyn Fn() + Send + Sync>>,
+    /// When the exit stops waiting for their streams.
+    pub exit_deadline: OnceLock<Instant>,
 }
 
 #[derive(Default)]
@@ -51,8 +55,16 @@ pub(crate) struct Audit<'a>(&'a Checker);
 
 impl Checker {
     pub(super) fn new(residency: Residency, inspector: Option<Box<dyn Inspector>>) -> Arc<Self> {
-        let (audits, holders, book) = Default::default();
-        let checker = Arc::new(Self { residency, inspector, audits, holders, book });
+        let (audits, holders, book, last_look, exit_deadline) = Default::default();
+        let checker = Arc::new(Self {
+            residency,
+            inspector,
+            audits,
+            holders,
+            book,
+            last_look,
+            exit_deadline,
+        });
         if checker.inspector.is_some() {
             let mut checkers = CHECKERS.get().lock();
             checkers.retain(|checker| checker.strong_count() > 0);
@@ -152,6 +164,8 @@ extern "C" fn collect_at_exit() {
     let checkers = std::mem::take(&mut *CHECKERS.get().lock());
     let mut backoff = Backoff::new(EXIT_GRACE);
     for checker in checkers.iter().filter_map(Weak::upgrade) {
+        _ = checker.exit_deadline.set(Instant::now() + EXIT_GRACE);
+        checker.last_look.get().filter(|_| check_running().is_ok()).inspect(|look| look());
         let is_busy = || checker.inspector.as_ref().is_some_and(|it| it.backlog() > 0);
         while check_running().is_ok() && is_busy() && backoff.pause() {}
         checker.collect();

@@ -49,7 +49,7 @@ pub(crate) struct Debugger {
     /// Rows are recorded under its lock, after a block is allocated and before it is freed. So no two
     /// blocks of a recording overlap.
     ledger: Mutex<Ledger>,
-    trim: OnceLock<Box<dyn Fn() + Send + Sync>>,
+    trim: OnceLock<Arc<dyn Fn() + Send + Sync>>,
 }
 
 impl Modes {
@@ -141,7 +141,8 @@ impl Observer for Debugger {
     }
 
     fn on_open(&self, trim: Box<dyn Fn() + Send + Sync>) {
-        _ = self.trim.set(trim);
+        let trim = self.trim.get_or_init(|| trim.into());
+        self.checker().inspect(|checker| _ = checker.last_look.set(trim.clone()));
     }
 
     fn on_request(&self, cache: &Cache) {

@@ -13,7 +13,7 @@ use crate::backend::{Driver, Fence, Segment};
 use crate::error::{Error, Result};
 use crate::policy::{self, BASE_PAGE, MoveBudget, WORTH_ASKING};
 use crate::range::{Extent, GRAIN};
-use crate::sync::Mutex;
+use crate::sync::SpinLock;
 
 /// `reserved = mapped pages + segments + stuck`: see [`Backing::validate`].
 #[derive(Default)]
@@ -36,7 +36,7 @@ enum Goal {
 /// The right to call the heap's source, which one thread has at a time.
 pub(crate) struct Backing<'a> {
     supply: &'a Supply,
-    free_list: &'a Mutex<FreeList>,
+    free_list: &'a SpinLock<FreeList>,
     state: Pass<'a, State>,
     /// The most that the driver would let the heap reserve, if it has refused the request in hand.
     refused_beyond: Option<usize>,
@@ -46,7 +46,7 @@ pub(crate) struct Backing<'a> {
 impl<'a> Backing<'a> {
     pub(super) fn new(
         supply: &'a Supply,
-        free_list: &'a Mutex<FreeList>,
+        free_list: &'a SpinLock<FreeList>,
         state: Pass<'a, State>,
     ) -> Self {
         Self { supply, free_list, state, refused_beyond: None, released: 0 }

@@ -24,13 +24,13 @@ pub(crate) use supply::HeapSettings;
 
 use crate::backend::Source;
 use crate::stats::Usage;
-use crate::sync::{Mutex, MutexGuard};
+use crate::sync::{SpinGuard, SpinLock};
 use gate::Gate;
 use supply::Supply;
 
 pub(crate) struct Heap {
     supply: Supply,
-    free_list: Mutex<FreeList>,
+    free_list: SpinLock<FreeList>,
     state: Gate<backing::State>,
 }
 
@@ -38,7 +38,7 @@ impl Heap {
     /// Makes no call to the source.
     pub(crate) fn new(source: Box<dyn Source>, settings: HeapSettings) -> Self {
         let supply = Supply::new(source, settings);
-        Self { supply, free_list: Mutex::default(), state: Gate::default() }
+        Self { supply, free_list: SpinLock::default(), state: Gate::default() }
     }
 
     /// Heaps with the same number draw on the same memory.
@@ -85,7 +85,7 @@ impl Heap {
         self.supply.add_usage(usage, only);
     }
 
-    pub(crate) fn free_list(&self) -> MutexGuard<'_, FreeList> {
+    pub(crate) fn free_list(&self) -> SpinGuard<'_, FreeList> {
         self.free_list.lock()
     }
 

@@ -9,7 +9,7 @@ use super::region::{Area, region_index};
 use super::supply::Supply;
 use crate::backend::{Fence, Page};
 use crate::error::Result;
-use crate::policy::{BASE_PAGE, HUGE_PAGE};
+use crate::policy::BASE_PAGE;
 use crate::range::Extent;
 
 /// Each address of each region is in a hole, a mapped page, an alias or a [`Mapping`].
@@ -19,6 +19,8 @@ pub(super) struct PageTable {
     holes: Holes,
     mapped: BTreeMap<Extent, Page>,
     aliases: Aliases,
+    /// By how much the largest page so far could reach beyond a block.
+    overhang: usize,
     /// Pages that are to be released once they have no alias. They count as stuck.
     doomed: Vec<(Page, usize)>,
 }
@@ -37,16 +39,14 @@ impl PageTable {
         !self.regions.is_empty()
     }
 
-    /// Makes sure that some hole can take a block of `len` bytes. Where addresses are plentiful, it can
-    /// also take the last page of any that might move there.
+    /// Makes sure that some hole can take a block of `len` bytes, whichever pages move there.
     pub(super) fn ensure_addresses(
         &mut self,
         supply: &Supply,
         len: usize,
         area: Area,
     ) -> Result<()> {
-        let overhang = if supply.has_large_pages() { HUGE_PAGE } else { 0 };
-        let needed = len.next_multiple_of(BASE_PAGE) + overhang;
+        let needed = len.next_multiple_of(BASE_PAGE) + self.overhang;
         if self.holes.best_fit(area, needed).is_some() {
             return Ok(());
         }
@@ -91,7 +91,7 @@ impl PageTable {
         if movable.is_empty() || best.as_ref().is_some_and(|it| it.new_bytes() <= room.wished) {
             return best;
         }
-        let roomy = among_holes_of(wanted.len.next_multiple_of(BASE_PAGE) + HUGE_PAGE);
+        let roomy = among_holes_of(wanted.len.next_multiple_of(BASE_PAGE) + self.overhang);
         best.into_iter().chain(roomy).min_by_key(Plan::new_bytes)
     }
 
@@ -128,6 +128,7 @@ impl PageTable {
                 supply.on_moved_from(donor);
             }
             supply.on_joined(target);
+            self.overhang = self.overhang.max(target.len - BASE_PAGE);
             self.mapped.insert(target, page);
         }
         tracing::debug!(pages = mapping.done.len(), moved = old.len(), "the heap mapped pages");

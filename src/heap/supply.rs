@@ -85,11 +85,6 @@ impl Supply {
         self.limit.load(Ordering::Relaxed).min(self.source.capacity())
     }
 
-    /// Whether the heap may ever have a page above the base size.
-    pub(super) fn has_large_pages(&self) -> bool {
-        self.is_device
-    }
-
     /// By how much the heap grows at least.
     pub(super) fn step(&self) -> usize {
         match self.is_device {

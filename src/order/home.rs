@@ -24,6 +24,7 @@ pub(crate) struct Home {
 impl Home {
     pub(crate) fn new(timeline: Arc<Timeline>, graph: Option<Arc<Graph>>) -> Self {
         let stream = timeline.stream.clone();
+        graph.iter().for_each(|_| stream.on_capture_seen());
         let only_lazy_on = if graph.is_some() { u64::MAX } else { stream.raw.thread_bits() };
         Self { timeline, only_lazy_on, stream, graph, earlier_graphs: Mutex::default() }
     }

@@ -19,10 +19,9 @@ use crate::thread::ThreadId;
 /// Without this, two would each take the other's for the program's, and keep the stream for ever.
 static HOLDS: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
 
-/// To ask whether a stream is capturing is safe at any time. Once a fence from outside has met a
-/// capture, the next ones first keep asking for [`WATCH`], and give up if they see one. So the pool
+/// To ask whether a stream is capturing is safe at any time. Once a stream has been seen to capture, the
+/// next fences from outside first keep asking for [`WATCH`], and give up if they see another. So the pool
 /// stays out of the streams of a program that captures often enough for the race to matter.
-static WATCHES_DUE: AtomicU32 = AtomicU32::new(0);
 const WATCHES_AFTER_A_CAPTURE: u32 = 16;
 const WATCH: Duration = Duration::from_micros(200);
 
@@ -49,8 +48,9 @@ pub(crate) struct Stream {
     pub driver: Arc<dyn Driver>,
     /// `None` only while dropping.
     handle: Option<Box<dyn AnyStream>>,
-    /// The thread that last named the stream, as far as slow paths have seen.
+    /// The thread that last named the stream, as far as the pool has seen.
     user: AtomicU64,
+    watches_due: AtomicU32,
 }
 
 impl Stream {
@@ -58,7 +58,14 @@ impl Stream {
         let (raw, kind) = (driver.identify(stream.stream())?, stream.kind());
         let (handle, user) = (Some(stream.share()), ThreadId::current().bits().into());
         *HOLDS.lock().entry(address_of(stream)).or_default() += 1;
-        Ok(Arc::new(Self { raw, kind, driver: driver.clone(), handle, user }))
+        Ok(Arc::new(Self {
+            raw,
+            kind,
+            driver: driver.clone(),
+            handle,
+            user,
+            watches_due: 0.into(),
+        }))
     }
 
     pub(crate) fn handle(&self) -> &dyn AnyStream {
@@ -126,10 +133,34 @@ impl Stream {
         // A drop is a call on the stream, as that of cudarc's own buffers is.
         let is_named =
             need == Need::Free && (self.kind == StreamKind::Borrowed || self.is_used_here());
-        if !is_named && capture.is_none() && meets_a_capture(driver, target) {
+        if is_named
+            || capture.is_some()
+            || self.is_used_here() && target.handle != RawStream::LEGACY
+        {
+            return fence_on(driver, target, capture);
+        }
+        if self.meets_a_capture(target) {
             return Ok(None);
         }
-        fence_on(driver, target, capture)
+        let _frozen = driver.freeze_captures();
+        fence_on(driver, target, None)
+    }
+
+    /// Has the next fence from outside watch the stream, though no capture has been seen.
+    pub(crate) fn watch_next(&self) {
+        self.watches_due.fetch_max(1, Ordering::Relaxed);
+    }
+
+    pub(super) fn on_capture_seen(&self) {
+        self.watches_due.store(WATCHES_AFTER_A_CAPTURE, Ordering::Relaxed);
+    }
+
+    fn meets_a_capture(&self, target: RawStream) -> bool {
+        let take_one = |due: u32| due.checked_sub(1);
+        let due = self.watches_due.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take_one);
+        let time = if due.is_ok() { WATCH } else { Duration::ZERO };
+        let has_met = spin_until(time, || self.driver.is_running(target) == Ok(false));
+        has_met.then(|| self.on_capture_seen()).is_some()
     }
 }
 
@@ -144,22 +175,6 @@ impl Drop for Stream {
         drop(holds);
         self.driver.let_go(handle);
     }
-}
-
-/// Has the next fence from outside watch its stream, though no capture has been seen.
-pub(super) fn watch_next() {
-    WATCHES_DUE.fetch_max(1, Ordering::Relaxed);
-}
-
-fn meets_a_capture(driver: &dyn Driver, stream: RawStream) -> bool {
-    let take_one = |due: u32| due.checked_sub(1);
-    let is_due = WATCHES_DUE.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take_one).is_ok();
-    let time = if is_due { WATCH } else { Duration::ZERO };
-    let has_met = spin_until(time, || driver.is_running(stream) == Ok(false));
-    if has_met {
-        WATCHES_DUE.store(WATCHES_AFTER_A_CAPTURE, Ordering::Relaxed);
-    }
-    has_met
 }
 
 /// To query an event that was recorded in a capture would break that. So this checks again afterwards,

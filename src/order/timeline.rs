@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::milestone::Milestone;
-use super::stream::{Need, Stream, watch_next};
+use super::stream::{Need, Stream};
 use crate::backend::{Fence, RawStream, StreamKind};
 use crate::error::Result;
 use crate::policy::{SMALL, Unfenced};
@@ -20,16 +20,20 @@ const MAX_FENCES: usize = 16;
 
 /// A free is stamped with the current epoch. Recording a fence ends the epoch, so once the fence of
 /// epoch `e` has passed, no work can touch memory whose stamp is `e` or less.
+#[repr(C)]
 pub(crate) struct Timeline {
+    epoch: AtomicU64,
+    /// A free of this many bytes or more records a fence. A stream starts *lazy*, with none that do.
+    /// Once it is *shared* the large ones do, and while its memory is *wanted* they all do.
+    fence_from: AtomicUsize,
     pub stream: Arc<Stream>,
     /// Whether each free records a fence, because the stream cannot be reached later.
     pub eager: bool,
-    /// A free of this many bytes or more records a fence. A stream starts *lazy*, with none that do.
-    /// Once it is *shared* the large ones do, and while its memory is *wanted* the next one does.
-    fence_from: AtomicUsize,
+    /// How many more fences its thread records for memory that was wanted. One would not do: the next free
+    /// could merge with that memory before the other thread has taken it.
+    fences_wanted: AtomicUsize,
     /// Whether another thread may still fence the stream once, for what was freed while it was lazy.
     may_fence_from_outside: AtomicBool,
-    epoch: AtomicU64,
     passed: Arc<AtomicU64>,
     /// The fences not yet seen to pass, by rising epoch.
     fences: Mutex<VecDeque<(u64, Fence)>>,
@@ -38,6 +42,7 @@ pub(crate) struct Timeline {
 const LAZY: usize = usize::MAX;
 const SHARED: usize = SMALL;
 const WANTED: usize = 0;
+const FENCES_WANTED: usize = 64;
 
 /// What stands between memory with some stamp and a use on another stream.
 #[derive(Clone)]
@@ -59,6 +64,7 @@ impl Timeline {
         Self {
             eager: stream.kind == StreamKind::Borrowed,
             fence_from: fence_from.into(),
+            fences_wanted: 0.into(),
             may_fence_from_outside: AtomicBool::new(true),
             stream,
             epoch: AtomicU64::new(GRAPH_ONLY + 1),
@@ -100,18 +106,21 @@ impl Timeline {
 
     /// Whether another thread is waiting for the stream's own to fence it.
     pub(crate) fn is_wanted(&self) -> bool {
-        !self.eager && self.fence_from.load(Ordering::Relaxed) == WANTED
+        self.fences_wanted.load(Ordering::Relaxed) == FENCES_WANTED
     }
 
     /// Another thread than the stream's wants memory that no fence covers. Returns whether it should fence
     /// the stream from outside. If not, the stream's next free or miss records the fence.
     pub(crate) fn on_wanted(&self, unfenced: Unfenced) -> bool {
         self.share();
-        self.fence_from.store(if self.is_shared() { WANTED } else { LAZY }, Ordering::Relaxed);
+        if self.is_shared() {
+            self.fences_wanted.store(FENCES_WANTED, Ordering::Relaxed);
+            self.fence_from.store(WANTED, Ordering::Relaxed);
+        }
         let is_first = self.may_fence_from_outside.load(Ordering::Relaxed);
         let goes_in = is_first || !unfenced.may_stay();
         if goes_in {
-            watch_next();
+            self.stream.watch_next();
         }
         goes_in
     }
@@ -215,8 +224,13 @@ impl Timeline {
     fn close_epoch(&self, need: Need) -> Result<Option<(u64, Fence)>> {
         let epoch = self.end_epoch();
         let Some(fence) = self.stream.fence(need, None)? else { return Ok(None) };
-        if self.is_wanted() {
-            self.fence_from.store(SHARED, Ordering::Relaxed);
+        if !self.eager && self.fence_from.load(Ordering::Relaxed) == WANTED {
+            let one_less = |left: usize| Some(left.saturating_sub(1));
+            if self.fences_wanted.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_less)
+                <= Ok(1)
+            {
+                self.fence_from.store(SHARED, Ordering::Relaxed);
+            }
             self.may_fence_from_outside.store(false, Ordering::Relaxed);
         }
         let mut fences = self.fences.lock();

@@ -357,6 +357,7 @@ impl State {
                 // Nothing else can use the block before an exclusive borrow has ended.
                 let is_borrow_over = next.intent == Intent::Exclusive;
                 stream.on_named();
+                capture.inspect(|_| stream.on_capture_seen());
                 Mark::Lazy { stream, fence: None, untracked, is_borrow_over }
             }
             Tracking::Offered(new_fence) => {

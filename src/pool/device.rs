@@ -11,6 +11,7 @@ use crate::backend::Backend;
 use crate::buffer::{DeviceArray, PitchedArray};
 use crate::error::{Error, Result};
 use crate::request::{Access, Request};
+use crate::store::RawBlock;
 
 /// Allocates device memory on one stream, from a pool or a scope: [`Pool::device`],
 /// [`GpuScope::device`](crate::GpuScope::device).
@@ -63,8 +64,7 @@ impl<'p, B: Backend, A> DeviceAllocator<'p, B, A> {
         A: Allocator<'a>,
     {
         // SAFETY: the values are zeroed before anything can read them.
-        let mut buffer = unsafe { self.uninit(len) }?;
-        buffer.span.block.clear_if_captured()?;
+        let mut buffer = cleared(|| unsafe { self.uninit(len) }, |buffer| &buffer.span.block)?;
         buffer.fill_zeros(self.stream).map(|()| buffer)
     }
 
@@ -115,8 +115,8 @@ impl<'p, B: Backend, A> DeviceAllocator<'p, B, A> {
         A: Allocator<'a>,
     {
         // SAFETY: the values are zeroed before anything can read them.
-        let mut rows = unsafe { self.pitched_uninit(width, height) }?;
-        rows.view.bytes.span.block.clear_if_captured()?;
+        let uninit = || unsafe { self.pitched_uninit(width, height) };
+        let mut rows = cleared(uninit, |rows| &rows.view.bytes.span.block)?;
         // A plain fill, of the padding too, is the faster.
         rows.view.bytes.fill_zeros(self.stream).map(|()| rows)
     }
@@ -140,6 +140,18 @@ impl<'p, B: Backend, A> DeviceAllocator<'p, B, A> {
         A: Allocator<'a>,
     {
         PitchedArray::allocate(self, Access::gpu(self.stream), (width, height))
+    }
+}
+
+/// A new buffer that holds zeros already, if a capture is to fill it.
+#[inline]
+fn cleared<T>(allocate: impl Fn() -> Result<T>, block: impl Fn(&T) -> &RawBlock) -> Result<T> {
+    let mut passed_over = Vec::new();
+    loop {
+        match allocate()? {
+            buffer if block(&buffer).clear_if_captured()? => return Ok(buffer),
+            busy => passed_over.push(busy),
+        }
     }
 }
 

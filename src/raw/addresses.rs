@@ -8,9 +8,9 @@ use crate::sync::unmodelled::{Mutex, MutexGuard};
 
 /// A prime, so that blocks at regular distances still spread over all the shards.
 const SHARDS: usize = 31;
-/// Addresses in one stretch of this size share a shard. A stream's small blocks lie close together,
+/// Addresses in one stretch of this size share a shard. It is the least that a cache takes at once,
 /// so threads on different streams seldom meet.
-const STRETCH: usize = 1 << 20;
+const STRETCH: usize = 64 << 10;
 
 /// Values by address. A shard's lock is held only for one step in its tree.
 pub(super) struct Addresses<V>([CachePadded<Mutex<BTreeMap<usize, V>>>; SHARDS]);

@@ -8,7 +8,7 @@ use super::devices::{Caller, Device, StreamState, check_not_forked};
 use super::error::{Error, Result};
 use crate::allocator::{Allocator, Block, Origin};
 use crate::backend::RawStream;
-use crate::backend::cuda::{BareStream, Handle, unless_capturing};
+use crate::backend::cuda::{BareStream, Handle, may_be_capturing, unless_capturing};
 use crate::pool::HostPool;
 use crate::process::check_running;
 use crate::request::{Access, Request};
@@ -229,8 +229,10 @@ impl Entry {
         match now.filter(|now| now.continues(home) && !(now.is_capturing && home.is_capturing)) {
             // SAFETY: the caller's promise.
             None => unsafe { device.stream(stream) }.map(Some),
-            // The pool finds out for itself whether the per-thread stream is capturing.
-            Some(now) if now.is_capturing || stream == RawStream::PER_THREAD => {
+            Some(now)
+                if now.is_capturing
+                    || stream == RawStream::PER_THREAD && may_be_capturing(stream) =>
+            {
                 // SAFETY: the caller's promise.
                 unsafe { self.record(device, stream) }.map(|()| None)
             }

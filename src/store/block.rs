@@ -9,7 +9,7 @@ use super::observer::{FreedOn, LiveBlock, OwnWork};
 use super::shared::Shared;
 use crate::backend::{Fence, RawStream};
 use crate::cache::{BlockId, BlockInfo, BlockSpec, Cache, CacheState, FreedBlock, KeepAlive, Slot};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::heap::{PartitionId, Zone};
 use crate::order::{CLEAN, Cover, GRAPH_ONLY, Home, Intent, Need, Use, Uses};
 use crate::range::{GRAIN, Placed};
@@ -161,24 +161,23 @@ impl RawBlock {
     }
 
     /// Zeroes a new block at once if it was allocated in a capture. The work that is to fill it may never
-    /// run, and the last owner's bytes would show. Scratch that graphs share may be in use by one now.
+    /// run, and the last owner's bytes would show. Returns false if earlier work that cannot be fenced may
+    /// still touch it. Scratch that graphs share is left alone, since one of them may be running.
     #[inline]
-    pub(crate) fn clear_if_captured(&self) -> Result<()> {
-        let is_captured = |home: &&Home| home.graph.is_some() && !home.shares_scratch();
-        let Some(home) = self.home().filter(is_captured).filter(|_| self.len > 0) else {
-            return Ok(());
+    pub(crate) fn clear_if_captured(&self) -> Result<bool> {
+        let is_due = |home: &&Home| {
+            home.graph.is_some()
+                && self.len > 0
+                && (self.inherited == CLEAN || !home.shares_scratch())
         };
+        let Some(home) = self.home().filter(is_due) else { return Ok(true) };
         match home.timeline.cover(self.inherited, Need::Order)? {
             Cover::Nothing => {}
             Cover::Fence(fence) => fence.wait()?,
-            Cover::Unreachable => {
-                return Err(Error::Unsupported(
-                    "the only memory left for this capture is still in use, and cannot be zeroed",
-                ));
-            }
+            Cover::Unreachable => return Ok(false),
         }
         // SAFETY: the block is new, and no work but the graph's can touch it, which cannot run yet.
-        unsafe { home.stream.driver.zero_now(self.address, self.len) }
+        unsafe { home.stream.driver.zero_now(self.address, self.len) }.map(|()| true)
     }
 
     /// Orders work that is about to be queued: see [`Uses::begin`].

@@ -7,12 +7,12 @@ use std::ops::Bound::{Excluded, Unbounded};
 use super::shared::Shared;
 use crate::cache::{Cache, Key, Table};
 use crate::policy::CANDIDATES;
-use crate::sync::Mutex;
+use crate::sync::SpinLock;
 
 /// A cache joins after a miss, which is the only way for it to get memory. It leaves when it is found to
 /// hold little. The second field is where the last look stopped.
 #[derive(Default)]
-pub(super) struct Lenders(Mutex<(BTreeSet<Key>, Option<Key>)>);
+pub(super) struct Lenders(SpinLock<(BTreeSet<Key>, Option<Key>)>);
 
 impl Lenders {
     pub(super) fn add(&self, key: Key) {

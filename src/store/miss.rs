@@ -169,7 +169,9 @@ impl<'a> Miss<'a> {
     /// If the program has set a slack, and growth would exceed it, this acts as at a limit.
     fn stay_within_slack(&mut self, backing: &mut Backing) -> Result<Option<Gathered>> {
         let (tiers, len) = (self.tiers, self.spec.len);
-        if tiers.settings.slack.is_none() || !tiers.is_tight(len) {
+        // A capture can wait for nothing.
+        let is_capture = || self.cache.home().is_some_and(|home| home.graph.is_some());
+        if tiers.settings.slack.is_none() || !tiers.is_tight(len) || is_capture() {
             return Ok(None);
         }
         self.take_from_all_caches(backing, tiers.allowance(len).max(tiers.heap.reserved()))

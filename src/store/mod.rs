@@ -289,6 +289,7 @@ impl Store {
         let mut backing = tiers.heap.backing();
         if backing.add_huge_segment(spec.len)?.is_none() {
             if spec.len <= tiers.heap.ceiling() {
+                backing.settle();
                 reclaim::all(tiers, &backing, Need::Pressure)?;
                 backing.trim_to(0)?;
             }

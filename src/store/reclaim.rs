@@ -12,7 +12,7 @@ use crate::backend::{StreamKind, about_to_poll};
 use crate::cache::{BlockSpec, Cache, IdleRange, Pick, Spare};
 use crate::error::Result;
 use crate::heap::{Backing, Zone};
-use crate::order::{CLEAN, Cover, Home, Need};
+use crate::order::{CLEAN, Cover, GRAPH_ONLY, Home, Need};
 use crate::policy::{AT_WORK_WITHIN, SMALL, Unfenced, WORTH_RECLAIMING};
 use crate::sync::{Ordering, spin_until};
 use crate::thread::ThreadId;
@@ -90,7 +90,9 @@ pub(super) fn from_earlier_captures(tiers: &Tiers, _: &Backing, asking: &Cache, 
             home.inherit_graphs(&other);
         }
         for mut range in ranges {
-            range.stamp = if range.stamp <= passed { CLEAN } else { range.stamp };
+            // It is not clean, since a page that a graph can touch must not move.
+            range.stamp =
+                if range.stamp <= passed { range.stamp.min(GRAPH_ONLY) } else { range.stamp };
             asking.lock().put_back(range);
         }
     }

@@ -94,6 +94,7 @@ fn age(tiers: &Tiers, cache: &Cache) -> Result<()> {
     if let Some((home, newest)) = home.zip(ageing.iter().map(|range| range.stamp).max())
         && reclaim::may_fence(tiers, &home, |fenced| reclaim::unfenced(ageing.into_iter(), fenced))
     {
+        home.stream.watch_next();
         home.timeline.cover(newest, Need::AvoidGrowth)?;
     }
     Ok(())

@@ -11,10 +11,9 @@ const TRIES: usize = 4;
 pub(super) fn wait_until(mut is_over: impl FnMut() -> bool) {
     for round in 0_u64.. {
         match round {
-            // Long pauses let the holder run many operations while it has the value in its cache.
-            // Each change of hands costs as much as twenty of them. Longer ones would starve a waiter.
-            0..8 => _ = spin_until(Duration::from_micros(2 << round.min(2)), || false),
-            8..128 => {
+            // Longer pauses let a busy holder run many operations while it has the value in its cache.
+            0..24 => _ = spin_until(Duration::from_nanos(100 << (round / 3).min(5)), || false),
+            24..128 => {
                 std::thread::yield_now();
                 spin_until(Duration::from_micros(8), || false);
             }

@@ -96,7 +96,7 @@ fn a_small_miss_is_served_in_the_middle_of_a_long_growth_or_trim() {
             take(&pool, Access::gpu(&b), KIB);
             is_served.store(true, Relaxed);
         });
-        assert!(calls.load(Relaxed) < 1000, "of 1,024 pages");
+        assert!(calls.load(Relaxed) < 500, "of 512 pages");
         stratapool::__validate(&pool);
     }
 }

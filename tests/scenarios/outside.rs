@@ -39,7 +39,7 @@ fn small_blocks_stay_pending_until_their_thread_calls_again() {
     let (pool, a) = (rig.pool(), rig.stream());
     drop(take(&pool, &a, KIB).unwrap());
     records_elsewhere(&rig, || _ = pool.trim().unwrap());
-    drop(take(&pool, &a, KIB).unwrap());
+    (0..100).for_each(|_| drop(take(&pool, &a, KIB).unwrap()));
     assert_eq!(records_elsewhere(&rig, || _ = pool.trim().unwrap()), 0);
     assert_eq!(pool.stats().device.pending_bytes, 64 * KIB);
     drop(take(&pool, &a, KIB).unwrap());
@@ -94,4 +94,32 @@ fn the_simulator_reports_a_call_that_races_with_a_capture() {
         done.send(()).unwrap();
     });
     assert!(rig.sim.misuses().iter().any(|misuse| misuse.contains("raced")));
+}
+
+#[test]
+fn a_stream_that_is_handed_over_warm_belongs_to_its_new_thread() {
+    let rig = Simulated::start(HeapMode::Pages);
+    let (pool, a) = (rig.pool(), rig.stream());
+    records_elsewhere(&rig, || drop(take(&pool, &a, 32 * MIB).unwrap()));
+    let records = [(); 2].map(|()| {
+        drop(take(&pool, &a, 32 * MIB).unwrap());
+        records_elsewhere(&rig, || _ = pool.device(&a).trim_to(32 * MIB - 1).unwrap())
+    });
+    assert_eq!(records, [1, 0]);
+}
+
+#[test]
+fn a_busy_thread_keeps_no_long_run_of_small_blocks_from_a_request_that_needs_it() {
+    let rig = Simulated::start(HeapMode::Pages);
+    let (pool, a, b) =
+        (rig.build(rig.builder().device_limit(128 * MIB)), rig.stream(), rig.stream());
+    for len in [KIB, 500 * KIB] {
+        drop(Vec::from_iter((0..200).map(|_| take(&pool, &a, 500 * KIB).unwrap())));
+        thread::scope(|scope| {
+            let large = scope.spawn(|| drop(take(&pool, &b, 64 * MIB).unwrap()));
+            while !large.is_finished() {
+                drop(take(&pool, &a, len).unwrap());
+            }
+        });
+    }
 }

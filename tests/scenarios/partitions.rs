@@ -37,6 +37,20 @@ fn graphs_in_one_partition_share_their_scratch<R: Rig>(rig: &R) {
     eventually("all goes back", || pool.trim().is_ok() && part.usage().reserved_bytes == 0);
 }
 
+fn a_later_capture_moves_no_page_from_under_an_earlier_graph<R: Rig>(rig: &R) {
+    let (pool, a) = (rig.pool(), rig.stream());
+    let part = pool.partition("graphs");
+    let zeros = |bytes| part.device(&a).zeros::<u8>(bytes).unwrap();
+    rig.begin_capture(&a);
+    let (_, _output) = (zeros(64 * MIB), zeros(2 * MIB));
+    let first = rig.end_capture(&a);
+    rig.begin_capture(&a);
+    drop(zeros(128 * MIB));
+    let _second = rig.end_capture(&a);
+    rig.replay(&first);
+    assert_eq!(pool.stats().device.page_moves, 0);
+}
+
 fn a_partition_has_pages_and_figures_of_its_own_under_the_pools_limit<R: Rig>(rig: &R) {
     let (pool, a) = (rig.build(rig.builder().device_limit(8 * MIB)), rig.stream());
     let part = pool.partition("cache");
@@ -79,6 +93,7 @@ fn a_guard_covers_its_stream_until_it_drops_and_the_newest_counts<R: Rig>(rig: &
 
 on_every_rig!(
     graphs_in_one_partition_share_their_scratch,
+    a_later_capture_moves_no_page_from_under_an_earlier_graph,
     a_partition_has_pages_and_figures_of_its_own_under_the_pools_limit,
     a_guard_covers_its_stream_until_it_drops_and_the_newest_counts,
 );

@@ -15,6 +15,18 @@ fn zeros_in_a_capture_that_has_not_run_are_zeros<R: Rig>(rig: &R) {
     assert!(flat.to_vec().unwrap().iter().chain(&rows.to_vec().unwrap()).all(|&byte| byte == 0));
 }
 
+fn zeros_in_a_capture_pass_over_memory_that_cannot_be_cleared<R: Rig>(rig: &R) {
+    let (pool, a) = (rig.build(rig.builder().slack(0.05)), rig.stream());
+    let take = || pool.allocate(Request::new(8 * MIB, Access::gpu(&a))).unwrap();
+    drop(take());
+    rig.begin_capture(&a);
+    let dropped_elsewhere = take();
+    std::thread::scope(|scope| _ = scope.spawn(|| drop(dropped_elsewhere)));
+    let zeros = pool.device(&a).zeros::<u8>(8 * MIB);
+    drop(rig.end_capture(&a));
+    assert!(zeros.unwrap().to_vec().unwrap() == vec![0; 8 * MIB]);
+}
+
 fn a_download_waits_for_a_launch_that_was_announced_before_another<R: Rig>(rig: &R) {
     let (pool, [a, b, c]) = (rig.pool(), [(); 3].map(|()| rig.stream()));
     let buffer = pool.device(&a).zeros::<u32>(KIB).unwrap();
@@ -58,6 +70,7 @@ fn a_block_freed_while_a_borrowed_stream_captures_comes_back<R: Rig>(rig: &R) {
 
 on_every_rig!(
     zeros_in_a_capture_that_has_not_run_are_zeros,
+    zeros_in_a_capture_pass_over_memory_that_cannot_be_cleared,
     a_download_waits_for_a_launch_that_was_announced_before_another,
     a_first_use_abroad_waits_for_no_work_that_came_after_the_free,
     a_block_freed_while_a_borrowed_stream_captures_comes_back,

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::{Arc, RwLockReadGuard};
 
 use super::api::{Api, Handle};
 use crate::backend::{Call, CallLog, Capture, Graph, RawStream};
@@ -12,13 +12,25 @@ use crate::sync::unmodelled::{Mutex, RwLock};
 const NOT_CAPTURING: u32 = 0;
 const ACTIVE: u32 = 1;
 
-/// How many captures PyTorch and CuPy have said are under way.
+/// How many captures are under way, as far as a framework or the interposer has said.
 static ANNOUNCED: RwLock<usize> = RwLock::new(0);
 
 /// A framework is about to begin a capture, or has ended one.
 pub fn announce_capture(begins: bool) {
+    change_captures(|| ((), if begins { 1 } else { -1 }));
+}
+
+/// Makes a call that begins or ends a capture, while the pool makes none that could race with it. The call
+/// also says by how much it has changed the number of captures.
+pub(crate) fn change_captures<R>(call: impl FnOnce() -> (R, isize)) -> R {
     let mut count = ANNOUNCED.write();
-    *count = if begins { *count + 1 } else { count.saturating_sub(1) };
+    let (outcome, change) = call();
+    *count = count.saturating_add_signed(change);
+    outcome
+}
+
+pub(super) fn freeze() -> RwLockReadGuard<'static, usize> {
+    ANNOUNCED.read()
 }
 
 /// Runs `step` unless an announced capture is under way. None begins meanwhile.

@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, RwLockReadGuard};
 
 use super::api::{Copy2d, Copy2dSide};
 use super::capture::{self, unless_capturing};
@@ -135,7 +135,14 @@ impl Driver for Device {
     }
 
     fn capture(&self, stream: RawStream) -> Result<Capture> {
+        if self.context.was_reset() {
+            return Ok(Capture::Off);
+        }
         self.graphs.capture(self.api, &self.log, stream)
+    }
+
+    fn freeze_captures(&self) -> Option<RwLockReadGuard<'static, usize>> {
+        Some(capture::freeze())
     }
 
     fn is_running(&self, stream: RawStream) -> Result<bool> {

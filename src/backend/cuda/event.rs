@@ -12,7 +12,7 @@ use crate::sync::unmodelled::{AtomicBool, Mutex};
 
 /// Idle events beyond this many are destroyed.
 const CACHED_EVENTS: usize = 4096;
-/// A wait spins for this many microseconds, and then sleeps for a 64th of its time so far, up to the
+/// A wait spins for this many microseconds, and then sleeps for a 256th of its time so far, up to the
 /// longest. An event made with `CU_EVENT_BLOCKING_SYNC` wakes its thread 50 to 200 late.
 const SPIN: u64 = 300;
 const LONGEST_SLEEP: u64 = 500;
@@ -174,7 +174,7 @@ impl<E: DriverEvent> Event for CudaFence<E> {
                     outcome => return outcome,
                 }
                 if let waited @ SPIN.. = started.elapsed().as_micros() as u64 {
-                    std::thread::sleep(Duration::from_micros((waited / 64).min(LONGEST_SLEEP)));
+                    std::thread::sleep(Duration::from_micros((waited / 256).min(LONGEST_SLEEP)));
                 }
             }
         };
