@@ -2,10 +2,15 @@
 
 use std::ffi::{CStr, c_char, c_void};
 use std::mem::MaybeUninit;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::objects::run_destructors;
 use crate::status::{Failure, INVALID_VALUE, Result, Status, complain, require};
 use crate::thread::NULL_STREAM;
+
+/// Whether a misuse gives a status, in place of an abort.
+pub static TOLERATES_MISUSE: AtomicBool = AtomicBool::new(false);
 
 /// An entry point's name and address.
 pub type Entry = (&'static str, *const c_void);
@@ -47,7 +52,10 @@ pub fn enter(name: &str, null_stream: usize, body: impl FnOnce() -> Result) -> S
         Err(Failure::Status(status)) => status,
         Err(Failure::Misuse(what)) => {
             complain(format_args!("misuse in {name}: {what}"));
-            std::process::abort()
+            if !TOLERATES_MISUSE.load(Relaxed) {
+                std::process::abort()
+            }
+            INVALID_VALUE
         }
     };
     run_destructors();

@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use stratapool::__sim::{Mark, Position, State, StreamName, Work};
+use stratapool::Residency;
 
 use crate::host::Addresses;
 use crate::objects::*;
@@ -13,7 +14,7 @@ use crate::status::*;
 use crate::thread::{CAPTURE_MODE, CaptureMode, NULL_STREAM, PER_THREAD};
 use crate::{process, thread};
 
-/// The memory of each device, and the most that can be pinned. It costs RAM only where it is written.
+/// The most memory that a device has, and the most that can be pinned. It costs RAM only where it is written.
 pub const CAPACITY: usize = 80 << 30;
 
 static DRIVER: OnceLock<Mutex<Driver>> = OnceLock::new();
@@ -21,16 +22,20 @@ static DRIVER: OnceLock<Mutex<Driver>> = OnceLock::new();
 pub struct Driver {
     pub machine: State,
     pub devices: Vec<Device>,
+    /// The memory of each device.
+    pub device_bytes: usize,
     pub contexts: Table<Context>,
     pub streams: Table<Stream>,
     pub events: Table<Event>,
     pub modules: Table<Module>,
     pub functions: Table<Function>,
+    pub pools: Table<Pool>,
     pub pages: Table<Page>,
-    /// These three are by first address.
+    /// These four are by first address.
     pub reservations: Table<Addresses>,
     pub mappings: Table<Mapping>,
     pub segments: Table<Segment>,
+    pub shares: Table<Share>,
     /// By the machine's number for each.
     pub captures: BTreeMap<u64, Capture>,
     pub graphs: Table<Arc<Graph>>,
@@ -55,25 +60,32 @@ pub struct Controls {
 /// The driver's lock. Its release prints what the machine has complained of.
 pub struct Locked(MutexGuard<'static, Driver>);
 
-pub fn start(device_count: usize) {
-    let device = |ordinal| Device {
-        primary: new_context(ordinal),
-        retains: 0,
-        pool: new_handle(),
-        release_threshold: 0,
+pub fn start(device_count: usize, device_bytes: usize) {
+    let (mut machine, mut pools) = (State::new(CAPACITY), Table::of("memory pool"));
+    // The machine has one capacity for all its memory, so a smaller device is a partly filled one.
+    for ordinal in 0..device_count {
+        let filler = machine.table().create(Residency::Device { ordinal }, CAPACITY - device_bytes);
+        filler.expect("the device is empty");
+    }
+    let device = |ordinal| {
+        let pool = pools.add(Pool { ordinal, ..Pool::default() });
+        Device { primary: new_context(ordinal), retains: 0, default_pool: pool, current_pool: pool }
     };
     let driver = Driver {
-        machine: State::new(CAPACITY),
+        machine,
         devices: (0..device_count).map(device).collect(),
+        device_bytes,
         contexts: Table::of("context"),
         streams: Table::of("stream"),
         events: Table::of("event"),
         modules: Table::of("module"),
         functions: Table::of("function"),
+        pools,
         pages: Table::of("page"),
         reservations: Table::of("range of addresses"),
         mappings: Table::of("mapping"),
         segments: Table::of("allocation"),
+        shares: Table::of("shared memory"),
         captures: BTreeMap::new(),
         graphs: Table::of("graph"),
         executables: Table::of("executable graph"),

@@ -69,13 +69,15 @@ impl Drop for Addresses {
 }
 
 /// One sparse file has all host pages, since a file for each would use up the descriptors.
-static PAGES: LazyLock<File> = LazyLock::new(|| {
+static PAGES: LazyLock<File> = LazyLock::new(file_in_memory);
+
+pub fn file_in_memory() -> File {
     // SAFETY: the name ends with a zero.
     let file = unsafe { libc::memfd_create(c"sim-driver".as_ptr(), libc::MFD_CLOEXEC) };
     assert!(file >= 0, "memfd_create: {}", std::io::Error::last_os_error());
     // SAFETY: the descriptor is new.
     unsafe { File::from_raw_fd(file) }
-});
+}
 
 /// The contents of a host page, which are the same at every address that it is mapped at.
 pub struct HostPage {

@@ -8,7 +8,8 @@
 //! | `api` | the entry points, one file for each chapter of `cuda.h` |
 //! | `kernels`, `transfer` | work to queue: the kernels of `kernels/*.cu` in Rust; copies and fills |
 //! | `progress` | when queued work runs |
-//! | `memory` | segments, and the driver's own pool |
+//! | `memory` | segments, and the driver's own pools |
+//! | `sharing` | device memory that other processes have too |
 //! | `driver` | all shared state, under one lock |
 //! | `abi` | what every entry point does, and the macro that declares them |
 //! | `objects`, `host` | what handles stand for; memory that the CPU can touch |
@@ -24,6 +25,7 @@ mod memory;
 mod objects;
 mod process;
 mod progress;
+mod sharing;
 mod status;
 mod thread;
 mod transfer;

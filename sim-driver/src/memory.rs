@@ -1,15 +1,26 @@
-//! Segments: memory that is allocated and mapped in one call. The driver's own pool is made of them.
+//! Segments: memory that is allocated and mapped in one call. The driver's own pools are made of them.
 
 use stratapool::Residency;
 
 use crate::driver::{Driver, device_of};
-use crate::objects::{Freed, Segment, SegmentKind};
+use crate::objects::{Freed, Mapping, PoolUsage, Segment, SegmentKind, new_handle};
 use crate::status::Result;
 
 impl Segment {
+    pub fn new(context: usize, len: usize, kind: SegmentKind) -> Self {
+        Self { context, len, kind, id: new_handle(), host_flags: 0, syncs_memops: false }
+    }
+
+    pub fn pool(&self) -> Option<usize> {
+        if let SegmentKind::Pooled(pool, _) = self.kind { Some(pool) } else { None }
+    }
+
+    /// Where the machine keeps it.
     pub fn residency(&self) -> Residency {
         match self.kind {
-            SegmentKind::Host(_) | SegmentKind::Registered => Residency::Pinned,
+            SegmentKind::Host(_) | SegmentKind::Managed(_) | SegmentKind::Registered => {
+                Residency::Pinned
+            }
             _ => Residency::Device { ordinal: device_of(self.context) },
         }
     }
@@ -31,11 +42,16 @@ impl Driver {
 
     pub fn remove_segment(&mut self, start: usize) -> Result {
         self.segments.remove(start)?;
+        self.shares.all.remove(&start);
         Ok(self.machine.table().unmap(start)?)
     }
 
     pub fn segment_at(&self, address: usize) -> Option<(usize, &Segment)> {
         self.segments.before(address).filter(|(start, segment)| address - start < segment.len)
+    }
+
+    pub fn mapping_at(&self, address: usize) -> Option<(usize, &Mapping)> {
+        self.mappings.before(address).filter(|(start, mapping)| address - start < mapping.len)
     }
 
     pub fn is_pageable(&mut self, address: usize) -> bool {
@@ -44,31 +60,27 @@ impl Driver {
             && self.machine.table().is_pageable(address)
     }
 
-    /// The start and length of each block of a device's pool that is freed, and that no work can touch.
-    pub fn idle_blocks(&mut self, ordinal: usize) -> Vec<(usize, usize)> {
+    /// The start and length of each block of a pool that is freed, and that no work can touch.
+    pub fn idle_blocks(&mut self, pool: usize) -> Vec<(usize, usize)> {
         let mut is_idle = |segment: &Segment| match &segment.kind {
-            SegmentKind::Pooled(Some(Freed::After(end))) => self.machine.advance(*end, false),
-            SegmentKind::Pooled(Some(Freed::InGraph(graph))) => graph.strong_count() == 0,
+            SegmentKind::Pooled(_, Some(Freed::After(end))) => self.machine.advance(*end, false),
+            SegmentKind::Pooled(_, Some(Freed::InGraph(graph))) => graph.strong_count() == 0,
             _ => false,
         };
-        let own = self.segments.all.iter().filter(|(_, s)| device_of(s.context) == ordinal);
+        let own = self.segments.all.iter().filter(|(_, s)| s.pool() == Some(pool));
         own.filter(|(_, segment)| is_idle(segment)).map(|(&start, s)| (start, s.len)).collect()
     }
 
-    /// The bytes of the blocks of a device's pool, and of those among them that are not freed.
-    pub fn pool_usage(&self, ordinal: usize) -> [usize; 2] {
-        let own = self.segments.all.values().filter(|s| device_of(s.context) == ordinal);
-        own.fold([0, 0], |[reserved, used], segment| match segment.kind {
-            SegmentKind::Pooled(None) => [reserved + segment.len, used + segment.len],
-            SegmentKind::Pooled(Some(_)) => [reserved + segment.len, used],
-            _ => [reserved, used],
-        })
+    pub fn pool_usage(&self, pool: usize) -> PoolUsage {
+        let own = self.segments.all.values().filter(|s| s.pool() == Some(pool));
+        let live = own.clone().filter(|s| matches!(s.kind, SegmentKind::Pooled(_, None)));
+        PoolUsage { reserved: own.map(|s| s.len).sum(), used: live.map(|s| s.len).sum() }
     }
 
     /// Releases idle blocks until the pool has no more than `keep` bytes.
-    pub fn trim_pool(&mut self, ordinal: usize, keep: usize) -> Result {
-        let [mut reserved, _] = self.pool_usage(ordinal);
-        for (start, len) in self.idle_blocks(ordinal) {
+    pub fn trim_pool(&mut self, pool: usize, keep: usize) -> Result {
+        let mut reserved = self.pool_usage(pool).reserved;
+        for (start, len) in self.idle_blocks(pool) {
             if reserved > keep {
                 self.remove_segment(start)?;
                 reserved -= len;

@@ -1,6 +1,7 @@
 //! What the driver's handles stand for.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Instant;
@@ -57,14 +58,30 @@ pub struct Device {
     /// The primary context. It keeps its handle when it is reset.
     pub primary: usize,
     pub retains: usize,
-    /// The handle of the driver's own pool, and how much idle memory that keeps.
-    pub pool: usize,
+    pub default_pool: usize,
+    /// The pool that serves an allocation which names none.
+    pub current_pool: usize,
+}
+
+/// One of the driver's own pools.
+#[derive(Default)]
+pub struct Pool {
+    pub ordinal: usize,
+    /// How much idle memory it keeps when the host synchronises.
     pub release_threshold: u64,
+    pub peak: PoolUsage,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct PoolUsage {
+    pub reserved: usize,
+    pub used: usize,
 }
 
 /// A context that has been started, and not reset or destroyed since.
 pub struct Context {
     pub id: u64,
+    pub flags: u32,
     /// The device memory that the context itself takes.
     pub frame: usize,
 }
@@ -93,31 +110,64 @@ pub struct Function {
     pub kernel: usize,
 }
 
-#[derive(Clone)]
+/// It lasts while the program has a handle to it or a mapping of it.
 pub struct Page {
     pub frame: usize,
     pub len: usize,
     pub residency: Residency,
-    pub host: Option<Arc<HostPage>>,
+    pub host: Option<HostPage>,
+    /// The `CUmemAllocationHandleType`s that it can be exported as.
+    pub handle_types: u32,
+    /// The address of its [`Share`], once it is exported or imported.
+    pub share: Option<usize>,
+    pub handles: usize,
+    pub mappings: usize,
 }
 
 pub struct Mapping {
-    pub page: Page,
+    pub page: usize,
+    pub len: usize,
     pub devices: BTreeSet<usize>,
+}
+
+/// Device memory that other processes have too.
+pub struct Share {
+    pub ordinal: usize,
+    /// The bytes, and after them the device's ordinal.
+    pub file: File,
+    /// What the file and this process's copy both held when they last met.
+    pub agreed: Vec<u8>,
 }
 
 pub struct Segment {
     pub context: usize,
     pub len: usize,
     pub kind: SegmentKind,
+    pub id: usize,
+    /// The flags that host memory was allocated or registered with.
+    pub host_flags: u32,
+    pub syncs_memops: bool,
 }
 
 pub enum SegmentKind {
     Device,
-    /// Device memory of the driver's own pool, and what it waits for once it is freed.
-    Pooled(Option<Freed>),
+    /// Device memory of one of the driver's own pools, and what it waits for once it is freed.
+    Pooled(usize, Option<Freed>),
+    /// Another process's device memory: its IPC handle, and how many times that is open.
+    Opened(IpcHandle, usize),
+    Managed(#[expect(dead_code, reason = "held for its drop")] Addresses),
     Host(#[expect(dead_code, reason = "held for its drop")] Addresses),
     Registered,
+}
+
+/// `CUipcMemHandle`.
+#[derive(Clone, Copy, PartialEq)]
+#[repr(C)]
+pub struct IpcHandle {
+    pub signature: [u8; 48],
+    pub process: u32,
+    pub descriptor: i32,
+    pub segment_id: usize,
 }
 
 pub enum Freed {

@@ -22,7 +22,15 @@ impl Driver {
     /// Runs the work before the positions as far as it can go, and says whether that was all of it.
     pub fn run(&mut self, ends: &[Position]) -> Result<bool> {
         let complaints = self.machine.table().misuses.len();
+        let may_touch_shares = !self.shares.all.is_empty()
+            && ends.iter().any(|&end| !self.machine.advance(end, false));
+        if may_touch_shares {
+            self.merge_shares()?;
+        }
         let unfinished = ends.iter().filter(|&&end| !self.machine.advance(end, true)).count();
+        if may_touch_shares {
+            self.merge_shares()?;
+        }
         self.has_faulted |= self.machine.table().misuses.len() > complaints;
         self.check_fault().map(|()| unfinished == 0)
     }
@@ -38,10 +46,10 @@ impl Locked {
             sleep(POLL);
             self = relock();
         }
-        // The driver's own pool gives memory back when the host synchronises.
-        for ordinal in 0..self.devices.len() {
-            let keep = self.devices[ordinal].release_threshold as usize;
-            self.trim_pool(ordinal, keep)?;
+        // The driver's own pools give memory back when the host synchronises.
+        for pool in Vec::from_iter(self.pools.all.keys().copied()) {
+            let keep = self.pools.get(pool)?.release_threshold as usize;
+            self.trim_pool(pool, keep)?;
         }
         Ok(self)
     }

@@ -29,12 +29,14 @@ statuses! {
     INVALID_DEVICE = 101, c"no device has this ordinal";
     INVALID_IMAGE = 200, c"the image is not PTX";
     INVALID_CONTEXT = 201, c"no context is current";
+    OPERATING_SYSTEM = 304, c"a call to the system failed";
     INVALID_HANDLE = 400, c"invalid handle";
     ILLEGAL_STATE = 401, c"the object is in the wrong state";
     NOT_FOUND = 500, c"no symbol has this name";
     NOT_READY = 600, c"the work has not finished";
     ILLEGAL_ADDRESS = 700, c"queued work used an illegal address";
     PEER_ACCESS_ALREADY_ENABLED = 704, c"peer access is enabled already";
+    PEER_ACCESS_NOT_ENABLED = 705, c"peer access is not enabled";
     CONTEXT_IS_DESTROYED = 709, c"the context is destroyed";
     HOST_MEMORY_ALREADY_REGISTERED = 712, c"part of the range is registered already";
     NOT_SUPPORTED = 801, c"the simulated driver cannot do this";
@@ -76,6 +78,12 @@ impl From<Error> for Failure {
             Error::Driver { code, .. } if Status(code) != INVALID_HANDLE => Status(code).into(),
             _ => Self::Misuse("the machine refused the call".into()),
         }
+    }
+}
+
+impl From<std::io::Error> for Failure {
+    fn from(_: std::io::Error) -> Self {
+        OPERATING_SYSTEM.into()
     }
 }
 

@@ -11,12 +11,12 @@ use crate::thread;
 /// What a context takes of its device's memory.
 const OVERHEAD: usize = 16 << 20;
 
-fn start(driver: &mut Driver, context: usize) -> Result {
+fn start(driver: &mut Driver, context: usize, flags: u32) -> Result {
     let residency = Residency::Device { ordinal: device_of(context) };
     let frame = driver.machine.table().create(residency, OVERHEAD)?;
     driver.controls.contexts_started += 1;
     let id = driver.controls.contexts_started.into();
-    driver.contexts.all.insert(context, Context { id, frame });
+    driver.contexts.all.insert(context, Context { id, flags, frame });
     Ok(())
 }
 
@@ -29,6 +29,14 @@ fn stop(driver: Locked, context: usize) -> Result {
     let mut driver = driver.wait(&ends)?;
     let frame = driver.contexts.remove(context)?.frame;
     driver.machine.table().release(frame);
+    let device = device_of(context);
+    if driver.contexts.all.keys().all(|&other| device_of(other) != device) {
+        driver
+            .machine
+            .table()
+            .segment_peers
+            .retain(|&(owner, user)| ![owner, user].contains(&device));
+    }
     driver.events.all.retain(|_, event| event.context != context);
     driver.modules.all.retain(|_, module| module.context != context);
 
@@ -36,17 +44,17 @@ fn stop(driver: Locked, context: usize) -> Result {
     let streams: Vec<usize> = streams.map(|(&handle, _)| handle).collect();
     streams.into_iter().try_for_each(|handle| driver.destroy_stream(handle))?;
     let segments = driver.segments.all.iter().filter(|(_, segment)| {
-        segment.context == context && !matches!(segment.kind, SegmentKind::Pooled(_))
+        segment.context == context && !matches!(segment.kind, SegmentKind::Pooled(..))
     });
     let segments: Vec<usize> = segments.map(|(&start, _)| start).collect();
     segments.into_iter().try_for_each(|start| driver.remove_segment(start))
 }
 
-fn create(created: Out<usize>, device: i32) -> Result {
+fn create(created: Out<usize>, flags: u32, device: i32) -> Result {
     let mut driver = driver()?;
     driver.device(device)?;
     let context = new_context(device as usize);
-    start(&mut driver, context)?;
+    start(&mut driver, context, flags)?;
     thread::push_context(context);
     created.set(context)
 }
@@ -81,7 +89,7 @@ entry_points! {
         let mut driver = driver()?;
         let context = driver.device(device)?.primary;
         if !driver.contexts.all.contains_key(&context) {
-            start(&mut driver, context)?;
+            start(&mut driver, context, 0)?;
         }
         driver.device(device)?.retains += 1;
         retained.set(context)
@@ -110,18 +118,18 @@ entry_points! {
         is_active.set(driver.contexts.all.contains_key(&context).into())
     }
 
-    fn cuCtxCreate_v2(created: Out<usize>, _flags: u32, device: i32) {
-        create(created, device)
+    fn cuCtxCreate_v2(created: Out<usize>, flags: u32, device: i32) {
+        create(created, flags, device)
     }
 
-    fn cuCtxCreate_v3(created: Out<usize>, _limits: usize, count: i32, _flags: u32, device: i32) {
+    fn cuCtxCreate_v3(created: Out<usize>, _limits: usize, count: i32, flags: u32, device: i32) {
         require(count == 0, NOT_SUPPORTED)?;
-        create(created, device)
+        create(created, flags, device)
     }
 
-    fn cuCtxCreate_v4(created: Out<usize>, parameters: usize, _flags: u32, device: i32) {
+    fn cuCtxCreate_v4(created: Out<usize>, parameters: usize, flags: u32, device: i32) {
         require(parameters == 0, NOT_SUPPORTED)?;
-        create(created, device)
+        create(created, flags, device)
     }
 
     fn cuCtxDestroy_v2(context: usize) {
@@ -178,6 +186,18 @@ entry_points! {
         id.set(driver.contexts.get(context)?.id)
     }
 
+    fn cuCtxGetFlags(flags: Out<u32>) {
+        let mut driver = driver()?;
+        let context = driver.context()?;
+        flags.set(driver.contexts.get(context)?.flags)
+    }
+
+    fn cuCtxSetFlags(flags: u32) {
+        let mut driver = driver()?;
+        let context = driver.context()?;
+        driver.contexts.get(context).map(|context| context.flags = flags)
+    }
+
     fn cuCtxSynchronize() {
         synchronize(0)
     }
@@ -200,5 +220,11 @@ entry_points! {
         require(user != owner, INVALID_DEVICE)?;
         let is_new = driver.machine.table().segment_peers.insert((owner, user));
         require(is_new, PEER_ACCESS_ALREADY_ENABLED)
+    }
+
+    fn cuCtxDisablePeerAccess(peer: usize) {
+        let mut driver = driver()?;
+        let (user, owner) = (device_of(driver.context()?), device_of(named(&mut driver, peer)?));
+        require(driver.machine.table().segment_peers.remove(&(owner, user)), PEER_ACCESS_NOT_ENABLED)
     }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use stratapool::__sim::Work;
 
-use crate::abi::{Out, entry_points};
+use crate::abi::{Out, TOLERATES_MISUSE, entry_points};
 use crate::driver::driver;
 
 entry_points! {
@@ -29,6 +29,12 @@ entry_points! {
     /// Has the next record of an event fail for want of memory.
     fn simFailNextRecord() {
         driver().map(|mut driver| driver.controls.fails_next_record = true)
+    }
+
+    /// Has each later misuse fail as an invalid value, for a test of what a wrong program is told.
+    fn simTolerateMisuse() {
+        TOLERATES_MISUSE.store(true, Relaxed);
+        Ok(())
     }
 
     fn simContextsStarted(count: Out<u32>) {

@@ -29,7 +29,10 @@ fn start() -> Status {
         return NO_DEVICE;
     }
     process::watch();
-    driver::start(count);
+    let device_bytes = env::var("SIM_DRIVER_DEVICE_MIB").map_or(CAPACITY, |text| {
+        CAPACITY.min(text.parse::<usize>().expect("SIM_DRIVER_DEVICE_MIB is a number") << 20)
+    });
+    driver::start(count, device_bytes);
     progress::run_in_background();
     Status(0)
 }
@@ -46,9 +49,11 @@ fn attribute(which: u32) -> i32 {
         41 => 1,        // UNIFIED_ADDRESSING
         51 => 32,       // TEXTURE_PITCH_ALIGNMENT
         75 => 9,        // COMPUTE_CAPABILITY_MAJOR
+        83 => 1,        // MANAGED_MEMORY
         91 => 1,        // CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM
         99 => 1,        // HOST_REGISTER_SUPPORTED
         102 => 1,       // VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
+        103 => 1,       // HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED
         115 => 1,       // MEMORY_POOLS_SUPPORTED
         134 => -1,      // HOST_NUMA_ID
         _ => 0,
@@ -87,8 +92,9 @@ entry_points! {
     }
 
     fn cuDeviceTotalMem_v2(bytes: Out<usize>, device: i32) {
-        driver()?.device(device)?;
-        bytes.set(CAPACITY)
+        let mut driver = driver()?;
+        driver.device(device)?;
+        bytes.set(driver.device_bytes)
     }
 
     fn cuDeviceCanAccessPeer(possible: Out<i32>, device: i32, peer: i32) {
@@ -102,7 +108,7 @@ entry_points! {
         let mut driver = driver()?;
         let ordinal = device_of(driver.context()?);
         free.offer(CAPACITY - driver.machine.table().held(Residency::Device { ordinal }));
-        total.offer(CAPACITY);
+        total.offer(driver.device_bytes);
         Ok(())
     }
 }

@@ -4,8 +4,8 @@ use std::ffi::{c_char, c_void};
 use std::ptr::null;
 
 use super::{
-    captures, contexts, controls, copies, devices, events, graphs, launches, pages, pools,
-    segments, streams,
+    captures, contexts, controls, copies, devices, events, graphs, ipc, launches, pages, pointers,
+    pools, segments, streams,
 };
 use crate::abi::{Entry, Out, Text, entry_points};
 use crate::status::{INVALID_VALUE, NOT_FOUND, Status};
@@ -22,8 +22,10 @@ const CHAPTERS: &[&[Entry]] = &[
     devices::ENTRIES,
     events::ENTRIES,
     graphs::ENTRIES,
+    ipc::ENTRIES,
     launches::ENTRIES,
     pages::ENTRIES,
+    pointers::ENTRIES,
     pools::ENTRIES,
     segments::ENTRIES,
     streams::ENTRIES,
