@@ -63,7 +63,8 @@ impl Builder {
     }
 
     /// Lets a request that does not fit wait this long for queued work to finish, or for other
-    /// threads to free memory. By default it fails at once.
+    /// threads to free memory. By default it waits only for memory that is freed already and
+    /// would be enough: see `docs/memory.md`.
     ///
     /// Waiting requests are served in the order in which they came. One that exceeds the limit itself
     /// still fails at once.
@@ -75,7 +76,7 @@ impl Builder {
     /// that avoids growth: it moves pages, and makes one stream wait for another on the GPU. If that is not
     /// enough it grows, so this never causes an error. It covers device and pinned memory.
     ///
-    /// By default the pool aims at about 3%, but makes no stream wait, and grows if the moves do not die down.
+    /// By default the pool aims at 2.5% and a few pages, but makes no stream wait, and grows if the moves do not die down.
     pub fn slack(self, share: f64) -> Self {
         Self { slack: Some(share), ..self }
     }

@@ -52,7 +52,7 @@ typedef enum stratapool_status {
      */
     STRATAPOOL_STATUS_DRIVER = 6,
     /**
-     * A `STRATAPOOL_*` environment variable has a value that cannot be used.
+     * A setting, or a `STRATAPOOL_*` environment variable, has a value that cannot be used.
      */
     STRATAPOOL_STATUS_CONFIG = 7,
     /**

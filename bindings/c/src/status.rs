@@ -24,7 +24,7 @@ pub enum Status {
     NoDevice = 5,
     /// A call into the driver failed.
     Driver = 6,
-    /// A `STRATAPOOL_*` environment variable has a value that cannot be used.
+    /// A setting, or a `STRATAPOOL_*` environment variable, has a value that cannot be used.
     Config = 7,
     /// The device or the driver cannot do what was asked.
     Unsupported = 8,
