@@ -97,6 +97,25 @@ impl Error {
     pub(crate) fn is_refusal(&self) -> bool {
         matches!(self, Self::Driver { code: code::OUT_OF_MEMORY, .. })
     }
+
+    /// The nearest `CUresult`.
+    pub(crate) fn status(&self) -> u32 {
+        match self {
+            Self::OutOfMemory(_) => code::OUT_OF_MEMORY,
+            Self::LengthOverflow { .. }
+            | Self::BadAlignment(_)
+            | Self::LengthMismatch { .. }
+            | Self::Shape(_)
+            | Self::Config(_) => code::INVALID_VALUE,
+            Self::Unsupported(_) => code::NOT_SUPPORTED,
+            Self::Damaged(_) => code::ILLEGAL_ADDRESS,
+            Self::WrongContext => code::INVALID_CONTEXT,
+            Self::NoDriver(_) | Self::Forked => code::NOT_INITIALIZED,
+            Self::NoDevice { .. } => code::INVALID_DEVICE,
+            Self::Exiting => code::DEINITIALIZED,
+            Self::Driver { code, .. } => *code,
+        }
+    }
 }
 
 /// The figures behind [`Error::OutOfMemory`].
@@ -126,7 +145,7 @@ impl OutOfMemory {
             }
             _ if self.usage.pending_bytes >= short => {
                 "queued work or a graph still holds the pending memory: synchronise, destroy unused \
-                 graphs, or set wait_at_limit"
+                 graphs, or set a longer wait_at_limit"
             }
             _ if self.headroom.stranded >= short
                 && self.headroom.stranded > self.usage.reserved_bytes / 16 =>
@@ -134,7 +153,7 @@ impl OutOfMemory {
                 "free the blocks that lie between the gaps, or allocate long-lived blocks first or in \
                  a partition"
             }
-            true => "free some blocks, raise the limit, or set wait_at_limit",
+            true => "free some blocks, raise the limit, or set a longer wait_at_limit",
             false => "free some blocks, or see what else is using the machine's memory",
         }
     }
@@ -169,13 +188,18 @@ impl fmt::Display for OutOfMemory {
 pub(crate) mod code {
     pub const INVALID_VALUE: u32 = 1;
     pub const OUT_OF_MEMORY: u32 = 2;
+    pub const NOT_INITIALIZED: u32 = 3;
+    pub const DEINITIALIZED: u32 = 4;
     pub const NO_DEVICE: u32 = 100;
+    pub const INVALID_DEVICE: u32 = 101;
+    pub const INVALID_CONTEXT: u32 = 201;
     pub const INVALID_HANDLE: u32 = 400;
     pub const NOT_FOUND: u32 = 500;
     pub const NOT_READY: u32 = 600;
     pub const ILLEGAL_ADDRESS: u32 = 700;
     pub const PEER_ACCESS_ALREADY_ENABLED: u32 = 704;
     pub const CONTEXT_IS_DESTROYED: u32 = 709;
+    pub const NOT_SUPPORTED: u32 = 801;
     pub const CAPTURE_UNSUPPORTED: u32 = 900;
     pub const CAPTURE_INVALIDATED: u32 = 901;
     pub const CAPTURE_UNJOINED: u32 = 904;
@@ -186,11 +210,11 @@ pub(crate) mod code {
         match code {
             INVALID_VALUE => "invalid value",
             OUT_OF_MEMORY => "out of memory",
-            3 => "the driver is not initialised",
-            4 => "the driver is shutting down",
+            NOT_INITIALIZED => "the driver is not initialised",
+            DEINITIALIZED => "the driver is shutting down",
             34 => "the driver library is a stub",
             NO_DEVICE => "no device",
-            201 | 709 => "invalid context",
+            INVALID_CONTEXT | CONTEXT_IS_DESTROYED => "invalid context",
             217 => "the devices cannot be peers",
             INVALID_HANDLE => "invalid handle",
             NOT_FOUND => "this driver lacks the call",

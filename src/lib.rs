@@ -31,7 +31,7 @@
 //!
 //! | modules | job |
 //! | --- | --- |
-//! | `interop` | cudarc's contexts, streams and traits |
+//! | `interop`, `interpose` | cudarc's contexts, streams and traits; standing in for the driver's calls |
 //! | `raw`, `arena` | the global pools, and their blocks by address; per-worker scratch |
 //! | `pool` | the public pools, and their configuration |
 //! | `buffer`, `report` | typed buffers; who holds what, as data and as text |
@@ -50,6 +50,7 @@
 //! | `residency` | where memory is |
 #![warn(missing_debug_implementations, clippy::missing_errors_doc)]
 #![warn(clippy::exhaustive_enums, clippy::exhaustive_structs)]
+#![cfg_attr(not(interposes), allow(dead_code, unused_imports))]
 
 #[cfg(not(target_pointer_width = "64"))]
 compile_error!("CUDA needs a 64-bit target");
@@ -65,6 +66,8 @@ mod debug;
 mod error;
 mod heap;
 mod interop;
+#[cfg(interposes)]
+mod interpose;
 mod list;
 mod order;
 mod policy;
@@ -110,6 +113,14 @@ pub use stats::{Allocation, Damage, Owner, Share, Stats, Usage};
 #[doc(hidden)]
 pub mod __raw {
     pub use crate::raw::{Blocks, Caller, Device, Error, Limited, announce_capture};
+}
+
+/// What [`adopt!`] and `stratapool run` are built on. It is not public API.
+#[cfg(interposes)]
+#[doc(hidden)]
+pub mod __interpose {
+    pub use crate::interpose::entry_points::*;
+    pub use crate::interpose::{at_end, check_variables};
 }
 
 /// The parts of [`Sim`] that `sim-driver` puts behind the driver's ABI. This is not public API.

@@ -213,6 +213,18 @@ pub(crate) fn staging_budget(pinned_ceiling: usize) -> usize {
     (pinned_ceiling / 4).min(64 << 20)
 }
 
+/// With `--pin-on-use`, smaller requests are pinned at once, since each registration is a slow call.
+pub(crate) const WORTH_LEAVING_PAGEABLE: usize = 256 << 10;
+/// How much of what was pinned in place stays so after its free.
+pub(crate) const MOST_SPARE_PINNED: usize = 1 << 30;
+
+/// With `--no-wait`, a free waits after all once more than this is pending. A program that frees behind a long
+/// kernel could otherwise take all the memory there is.
+pub(crate) fn most_deferred(peak: usize) -> usize {
+    peak.max(2 * BACKLOG_CHECKED_EVERY)
+}
+pub(crate) const BACKLOG_CHECKED_EVERY: usize = 256 << 20;
+
 #[cfg(test)]
 mod tests {
     use super::*;

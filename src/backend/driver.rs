@@ -223,6 +223,10 @@ pub(crate) trait Source: Send + Sync {
     fn shortage(&self, _bytes: usize) -> Option<usize> {
         None
     }
+    /// Whether this address is known to be in one of its segments or reserved ranges.
+    fn holds(&self, _address: usize) -> bool {
+        false
+    }
     /// How much address space to reserve at first.
     fn address_budget(&self) -> usize;
     /// Whether pages of this size can be mapped here. The error says why not.

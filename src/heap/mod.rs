@@ -46,6 +46,10 @@ impl Heap {
         self.supply.source.origin()
     }
 
+    pub(crate) fn holds(&self, address: usize) -> bool {
+        self.supply.source.holds(address)
+    }
+
     pub(crate) fn mode(&self) -> HeapMode {
         self.supply.mode
     }

@@ -73,22 +73,7 @@ impl From<Error> for DriverError {
             CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD,
             CUDA_ERROR_TIMEOUT,
         ];
-        Self(match error {
-            Error::OutOfMemory(_) => CUDA_ERROR_OUT_OF_MEMORY,
-            Error::LengthOverflow { .. }
-            | Error::BadAlignment(_)
-            | Error::LengthMismatch { .. }
-            | Error::Shape(_)
-            | Error::Config(_) => CUDA_ERROR_INVALID_VALUE,
-            Error::Unsupported(_) => CUDA_ERROR_NOT_SUPPORTED,
-            Error::Damaged(_) => CUDA_ERROR_ILLEGAL_ADDRESS,
-            Error::WrongContext => CUDA_ERROR_INVALID_CONTEXT,
-            Error::NoDriver(_) | Error::Forked => CUDA_ERROR_NOT_INITIALIZED,
-            Error::NoDevice { .. } => CUDA_ERROR_INVALID_DEVICE,
-            Error::Exiting => CUDA_ERROR_DEINITIALIZED,
-            Error::Driver { code, .. } => {
-                known.into_iter().find(|&known| known as u32 == code).unwrap_or(CUDA_ERROR_UNKNOWN)
-            }
-        })
+        let found = known.into_iter().find(|&known| known as u32 == error.status());
+        Self(found.unwrap_or(CUDA_ERROR_UNKNOWN))
     }
 }

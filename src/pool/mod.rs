@@ -8,7 +8,7 @@ mod modes;
 mod partition;
 mod pinned;
 mod timer;
-mod variables;
+pub(crate) mod variables;
 mod warm;
 
 use std::fmt;
@@ -121,8 +121,8 @@ impl<B: Backend> Pool<B> {
     ///
     /// # Errors
     ///
-    /// [`Error::Config`] if the pages of live blocks, or of work that has not finished within a second,
-    /// exceed `bytes`. The old limit then stays.
+    /// [`Error::Config`] if the pages of live blocks, or of work that has not finished within a second
+    /// or the time to [wait at a limit](Builder::wait_at_limit), exceed `bytes`. The old limit then stays.
     pub fn set_device_limit(&self, bytes: usize) -> Result<()> {
         self.inner.device.set_limit(bytes)
     }
@@ -154,6 +154,10 @@ impl<B: Backend> Pool<B> {
 
     pub(crate) fn device_store(&self) -> &Store {
         &self.inner.device
+    }
+
+    pub(crate) fn pinned_store(&self) -> &Store {
+        &self.inner.pinned
     }
 
     #[inline(always)]

@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use crate::error::{Error, Result};
 use crate::heap::HeapMode;
+use crate::size::parse_share;
 
 /// The value of `STRATAPOOL_{name}`, unless it is empty.
-pub(super) fn variable<T>(name: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
+pub(crate) fn variable<T>(name: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
     path_variable(name, |value| parse(&value.to_string_lossy()))
 }
 
@@ -23,7 +24,19 @@ pub(super) fn path_variable<T>(name: &str, take: impl Fn(&Path) -> Result<T>) ->
     taken.map_err(|error| Error::Config(format!("{name}: {error}").into()))
 }
 
-pub(super) fn parse_switch(text: &str) -> Result<bool> {
+/// Reads every variable but the trace's as a pool would, and builds none.
+pub(crate) fn check_all() -> Result<()> {
+    let check = |names: &[&str], parse: fn(&str) -> Result<()>| {
+        names.iter().try_for_each(|name| variable(name, parse).map(drop))
+    };
+    check(&["DEVICE_LIMIT", "PINNED_LIMIT"], |text| parse_share(text, 0).map(drop))?;
+    check(&["WAIT_AT_LIMIT", "RELEASE_AFTER"], |text| parse_duration(text).map(drop))?;
+    check(&["CHECKED", "PASS_THROUGH"], |text| parse_switch(text).map(drop))?;
+    check(&["HEAP_MODE"], |text| parse_mode(text).map(drop))?;
+    check(&["SLACK"], |text| parse_slack(text).map(drop))
+}
+
+pub(crate) fn parse_switch(text: &str) -> Result<bool> {
     match text.to_ascii_lowercase().as_str() {
         "1" | "true" | "on" | "yes" => Ok(true),
         "0" | "false" | "off" | "no" => Ok(false),

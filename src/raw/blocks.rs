@@ -16,7 +16,7 @@ use crate::stats::Allocation;
 use crate::sync::unmodelled::{Mutex, OnceLock};
 
 /// What `cudaMalloc` gives in practice. Textures need it, and PyTorch and CuPy keep to it.
-const DEVICE_ALIGN: usize = 512;
+pub(crate) const DEVICE_ALIGN: usize = 512;
 
 struct Entry {
     block: Block<'static>,
@@ -32,7 +32,7 @@ struct Entry {
 pub struct Blocks {
     /// Apart from the devices' pools, so that it needs no driver.
     pub pageable: HostPool,
-    /// An entry is shared, so that no call into the pool or the driver holds a lock of the index.
+    /// An entry is shared, so that no call to the driver holds a lock of the index.
     live: Addresses<Arc<Entry>>,
 }
 
@@ -114,8 +114,11 @@ impl Blocks {
 
     /// The block that holds `address`, in its requested bytes or its padding.
     pub fn locate(&self, address: usize) -> Option<Allocation> {
-        let Entry { block, .. } = &*self.live.at_or_below(address)?;
-        matches!(&block.0, Origin::Pooled(held) if address < held.end()).then(|| block.allocation())
+        let len_of = |entry: &Arc<Entry>| match &entry.block.0 {
+            Origin::Pooled(held) => held.end() - held.address(),
+            Origin::Bumped { len, .. } => *len,
+        };
+        self.live.visit(address, len_of, |_, entry| entry.block.allocation())
     }
 
     /// Keeps a block from reuse until what `user` has queued so far, or `until_free`, has run.

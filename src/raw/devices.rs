@@ -135,10 +135,14 @@ impl Device {
     pub fn set_limit(ordinal: usize, kind: Limited, bytes: usize) -> Result<()> {
         check_not_forked_since_use()?;
         let mut settings = SETTINGS.lock();
-        match (Self::if_opened(ordinal)?, kind) {
-            (Some(device), Limited::Device) => device.pool.set_device_limit(bytes)?,
-            (Some(device), Limited::Pinned) => device.pool.set_pinned_limit(bytes)?,
-            (None, _) => {}
+        if let Some(device) = Self::if_opened(ordinal)? {
+            // The change may wait for the GPU, and other devices may be opened meanwhile.
+            drop(settings);
+            match kind {
+                Limited::Device => device.pool.set_device_limit(bytes)?,
+                Limited::Pinned => device.pool.set_pinned_limit(bytes)?,
+            }
+            settings = SETTINGS.lock();
         }
         settings.limits.insert((ordinal, kind), bytes);
         Ok(())
@@ -269,5 +273,5 @@ impl Device {
 
 fn bare(context: &Arc<Context>, handle: Handle, caller: Caller) -> Arc<BareStream> {
     let kind = if caller == Caller::Framework { StreamKind::Framework } else { kind_of(handle) };
-    Arc::new(BareStream { context: context.clone(), handle, kind })
+    BareStream::new(context, handle, kind)
 }

@@ -11,7 +11,9 @@ pub(crate) mod global;
 mod settings;
 
 pub use crate::backend::cuda::announce_capture;
+pub(crate) use addresses::Addresses;
 pub use blocks::Blocks;
+pub(crate) use blocks::DEVICE_ALIGN;
 pub use devices::{Caller, Device};
 pub use error::Error;
 pub use settings::Limited;

@@ -11,7 +11,7 @@ use crate::backend::{Fence, RawStream};
 use crate::cache::{BlockId, BlockInfo, BlockSpec, Cache, CacheState, FreedBlock, KeepAlive, Slot};
 use crate::error::Result;
 use crate::heap::{PartitionId, Zone};
-use crate::order::{CLEAN, Cover, GRAPH_ONLY, Home, Intent, Need, Use, Uses};
+use crate::order::{CLEAN, Cover, GRAPH_ONLY, Home, Intent, Need, Tracking, Use, Uses};
 use crate::range::{GRAIN, Placed};
 use crate::residency::Residency;
 use crate::stats::Allocation;
@@ -171,13 +171,30 @@ impl RawBlock {
                 && (self.inherited == CLEAN || !home.shares_scratch())
         };
         let Some(home) = self.home().filter(is_due) else { return Ok(true) };
-        match home.timeline.cover(self.inherited, Need::Order)? {
-            Cover::Nothing => {}
-            Cover::Fence(fence) => fence.wait()?,
-            Cover::Unreachable => return Ok(false),
+        if !self.wait_for_last_owner()? {
+            return Ok(false);
         }
         // SAFETY: the block is new, and no work but the graph's can touch it, which cannot run yet.
         unsafe { home.stream.driver.zero_now(self.address, self.len) }.map(|()| true)
+    }
+
+    /// Blocks until any stream may use a new block. Returns false if the work of its last owner cannot be
+    /// fenced.
+    pub(crate) fn wait_for_last_owner(&self) -> Result<bool> {
+        let is_due = |home: &&Home| self.inherited > home.timeline.passed();
+        let Some(home) = self.home().filter(is_due) else { return Ok(true) };
+        match home.timeline.cover(self.inherited, Need::Order)? {
+            Cover::Nothing => Ok(true),
+            Cover::Fence(fence) => fence.wait().and_then(|()| home.timeline.poll()).map(|_| true),
+            Cover::Unreachable => Ok(false),
+        }
+    }
+
+    /// Keeps the block from reuse until a fence on the whole of `context` has passed.
+    pub(crate) fn outlast(&self, context: usize, fence: Fence) {
+        let stream = RawStream::new(context, RawStream::LEGACY);
+        let work = Use { stream, intent: Intent::Unordered, tracking: Tracking::Promised };
+        self.uses().finish(None, &work, None, 0, fence.into());
     }
 
     /// Orders work that is about to be queued: see [`Uses::begin`].

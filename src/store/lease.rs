@@ -7,13 +7,13 @@ use std::time::Duration;
 use super::tiers::Tiers;
 use super::trim;
 use crate::process::{PerProcess, before_exit};
-use crate::sync::unmodelled::Mutex;
-
-/// A heap's origin, and its store's lease.
-type Listing = (usize, Weak<Lease>);
+use crate::sync::unmodelled::{Mutex, RwLock};
 
 /// Every store that has a driver.
-static LEASES: PerProcess<Mutex<Vec<Listing>>> = PerProcess::new();
+static LEASES: PerProcess<Mutex<Vec<Weak<Lease>>>> = PerProcess::new();
+
+/// Whoever uses a lease holds this for reading.
+static PAUSE: PerProcess<RwLock<()>> = PerProcess::new();
 
 /// A store's end waits for whoever is using its lease, and then nobody can.
 pub(crate) struct Lease(Mutex<Option<Arc<Tiers>>>);
@@ -23,8 +23,8 @@ impl Lease {
         let lease = Arc::new(Self(Mutex::new(Some(tiers.clone()))));
         if tiers.shared.driver.is_some() && !cfg!(loom) {
             let mut leases = LEASES.get().lock();
-            leases.retain(|(_, lease)| lease.strong_count() > 0);
-            leases.push((tiers.heap.origin(), Arc::downgrade(&lease)));
+            leases.retain(|lease| lease.strong_count() > 0);
+            leases.push(Arc::downgrade(&lease));
         }
         lease
     }
@@ -35,17 +35,31 @@ impl Lease {
 
     /// `None` once the store has ended, or the process is exiting.
     fn with<R>(&self, step: impl FnOnce(&Tiers) -> R) -> Option<R> {
+        let _unpaused = PAUSE.get().read();
         before_exit(|| self.0.lock().as_deref().map(step)).ok()?
     }
 }
 
+/// Runs `step` while no lease is in use.
+pub(crate) fn without_leases<R>(step: impl FnOnce() -> R) -> R {
+    let _paused = PAUSE.get().write();
+    step()
+}
+
 /// Trims the other stores that draw on the same memory, and says whether that gave any back.
 pub(super) fn trim_neighbours(own: &Tiers) -> bool {
-    let (origin, leases) = (own.heap.origin(), LEASES.get().lock().clone());
-    let neighbours = leases.iter().filter(|(other, _)| *other == origin);
-    let trim =
-        |other: &Tiers| !std::ptr::eq(other, own) && trim::to(other, 0).is_ok_and(|it| it > 0);
-    let trimmed = neighbours.filter_map(|(_, lease)| lease.upgrade()?.with(trim));
+    trim_where(|other| !std::ptr::eq(other, own) && other.heap.origin() == own.heap.origin())
+}
+
+/// The same for every store that has a driver.
+pub(crate) fn trim_all() -> bool {
+    trim_where(|_| true)
+}
+
+fn trim_where(is_picked: impl Fn(&Tiers) -> bool) -> bool {
+    let leases = LEASES.get().lock().clone();
+    let trim = |tiers: &Tiers| is_picked(tiers) && trim::to(tiers, 0).is_ok_and(|it| it > 0);
+    let trimmed = leases.iter().filter_map(|lease| lease.upgrade()?.with(trim));
     trimmed.filter(|&has_given| has_given).count() > 0
 }
 

@@ -25,7 +25,7 @@ mod worker_names;
 use std::sync::Arc;
 
 pub(crate) use block::RawBlock;
-pub(crate) use lease::release_after;
+pub(crate) use lease::{release_after, trim_all, without_leases};
 pub(crate) use observer::{FreedOn, LiveBlock, Observer, OwnWork, Placement};
 pub(crate) use shared::Shared;
 pub(crate) use snapshot::holders;
@@ -307,6 +307,18 @@ impl Store {
     pub(crate) fn trim_to(&self, target: usize) -> Result<usize> {
         self.shared().fork_epoch.check()?;
         trim::to(self.tiers(), target)
+    }
+
+    /// For a store whose context has ended. Once no block is left, its addresses go back too.
+    pub(crate) fn retire(&self) {
+        _ = self.trim_to(0);
+        let mut backing = self.heap().backing();
+        backing.settle();
+        if self.heap().reserved() == 0 {
+            backing.close();
+            drop(backing);
+            self.1.end();
+        }
     }
 
     pub(crate) fn set_limit(&self, bytes: usize) -> Result<()> {

@@ -8,8 +8,7 @@ use std::ffi::{c_int, c_uint, c_void};
 use std::mem::transmute;
 use std::ptr::NonNull;
 
-use libloading::Library;
-
+use super::library;
 use crate::error::{Error, Result, code};
 use crate::process::{self, ForkEpoch};
 use crate::sync::unmodelled::OnceLock;
@@ -29,6 +28,9 @@ impl Location {
     pub const HOST_NUMA: c_uint = 3;
 }
 
+/// `CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR`.
+pub(crate) const FILE_DESCRIPTOR: c_uint = 1;
+
 /// `CUmemAllocationProp`.
 #[repr(C)]
 pub(crate) struct PageProperties {
@@ -46,6 +48,13 @@ pub(crate) struct PageProperties {
 pub(crate) struct Grant {
     pub location: Location,
     pub flags: c_uint,
+}
+
+impl Grant {
+    pub(crate) fn to(location: Location) -> Self {
+        const READ_WRITE: c_uint = 3;
+        Self { location, flags: READ_WRITE }
+    }
 }
 
 /// `CUDA_MEMCPY2D`.
@@ -172,6 +181,15 @@ entry_points! {
         stream: Handle, arguments: *const *const c_void, extra: *const *const c_void
     );
 
+    cuCtxSynchronize();
+    cuCtxGetFlags(flags: &mut c_uint);
+    cuCtxSetFlags(flags: c_uint);
+    cuDeviceGetDefaultMemPool(pool: &mut Handle, device: c_int);
+    cuMemGetAddressRange_v2(start: &mut Handle, len: &mut usize, address: Handle);
+    cuMemRetainAllocationHandle(page: &mut u64, address: Handle);
+    cuMemExportToShareableHandle(file: &mut c_int, page: u64, kind: c_uint, flags: u64);
+    cuMemImportFromShareableHandle(page: &mut u64, file: usize, kind: c_uint);
+
     cuStreamGetCtx(stream: Handle, context: &mut Handle);
     cuStreamGetCtx_v2(stream: Handle, context: &mut Handle, green_context: &mut Handle);
     cuStreamQuery(stream: Handle);
@@ -205,16 +223,9 @@ impl Api {
     }
 
     fn start_library() -> Result<Self> {
-        // The bare name comes last, since it is often the toolkit's stub.
-        let names: &[&str] =
-            if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so.1", "libcuda.so"] };
-        // SAFETY: the driver's initialisers are safe to run.
-        let library = names.iter().find_map(|&name| unsafe { Library::new(name) }.ok());
-        let library = library
-            .ok_or_else(|| Error::NoDriver(format!("{} cannot be loaded", names[0]).into()))?;
-        let library = &*Box::leak(Box::new(library));
+        let library = library::load()?;
         // SAFETY: the library is the driver, and is never unloaded.
-        unsafe { Self::start(|name| NonNull::new(*library.get::<*mut c_void>(name).ok()?)) }
+        unsafe { Self::start(|name| library::resolve(library, name)) }
     }
 
     /// Takes every entry point from `resolve`, and starts the driver behind them.
@@ -290,6 +301,12 @@ impl Api {
         unsafe { self.cuCtxGetId(context, &mut id) }.ok().map(|()| id)
     }
 
+    pub(crate) fn can_be_peers(&self, device: c_int, peer: c_int) -> Result<bool> {
+        let mut possible = 0;
+        // SAFETY: it only writes the answer.
+        unsafe { self.cuDeviceCanAccessPeer(&mut possible, device, peer) }.map(|()| possible != 0)
+    }
+
     /// The ordinal of a live context's device.
     pub(crate) fn device_of(&'static self, context: Handle) -> Result<usize> {
         let (_entered, mut device) = (self.enter(context)?, 0);
@@ -297,7 +314,7 @@ impl Api {
         unsafe { self.cuCtxGetDevice(&mut device) }.map(|()| device as usize)
     }
 
-    fn current_context(&self) -> Result<Handle> {
+    pub(crate) fn current_context(&self) -> Result<Handle> {
         let mut context = 0;
         // SAFETY: it only writes the handle.
         unsafe { self.cuCtxGetCurrent(&mut context) }.map(|()| context)

@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use super::api::{Api, Entered, Handle};
 use crate::error::{Error, Result};
+use crate::sync::Ordering;
+use crate::sync::unmodelled::AtomicBool;
 
 pub(crate) struct Context {
     pub api: &'static Api,
@@ -12,6 +14,8 @@ pub(crate) struct Context {
     pub device: c_int,
     pub ordinal: usize,
     id: Option<u64>,
+    /// Once it is set, the handle must not reach the driver.
+    is_destroyed: AtomicBool,
     /// `None` only while dropping.
     owner: Option<Box<dyn Send + Sync>>,
 }
@@ -34,6 +38,7 @@ impl Context {
             device,
             ordinal,
             id: api.context_id(handle),
+            is_destroyed: false.into(),
             owner: Some(Box::new(owner)),
         })
     }
@@ -58,17 +63,27 @@ impl Context {
         (self.handle, self.id) == (other.handle, other.id)
     }
 
-    /// Whether `cudaDeviceReset` has ended the context. Its work is then over, and its streams, events
-    /// and segments are gone. Its pages are not, and its handle names the next context.
+    /// Whether `cudaDeviceReset` has ended the context, or the program has destroyed it. Its work is then
+    /// over, and its streams, events and segments are gone. Its pages are not, and its handle may name the
+    /// next context.
     #[inline]
     pub(crate) fn was_reset(&self) -> bool {
-        self.id.is_some()
-            && self.api.check_usable().is_ok()
-            && self.api.context_id(self.handle) != self.id
+        self.is_destroyed.load(Ordering::Acquire)
+            || self.id.is_some()
+                && self.api.check_usable().is_ok()
+                && self.api.context_id(self.handle) != self.id
     }
 
+    pub(crate) fn on_destroyed(&self) {
+        self.is_destroyed.store(true, Ordering::Release);
+    }
+
+    /// Pages can be given back with no context current.
     pub(crate) fn enter(&self) -> Result<Entered> {
-        self.api.enter(self.handle)
+        match self.is_destroyed.load(Ordering::Acquire) {
+            true => self.api.relax(),
+            false => self.api.enter(self.handle),
+        }
     }
 }
 

@@ -91,6 +91,10 @@ impl EventCache {
     pub(super) fn take_plain(self: &Arc<Self>, for_capture: bool, flags: u32) -> Result<CudaFence> {
         let mut event = 0;
         self.take(for_capture, || {
+            // No call is made on the events of a context that has ended.
+            if self.context.was_reset() {
+                return Ok(PlainEvent(0));
+            }
             // SAFETY: it only writes the handle.
             unsafe { self.context.api.cuEventCreate(&mut event, flags) }.map(|()| PlainEvent(event))
         })

@@ -116,7 +116,7 @@ impl Inspector for CudaInspector {
     fn is_idle(&self, stream: RawStream) -> bool {
         // SAFETY: the caller keeps the stream alive.
         let ask = |_entered| unsafe { self.context.api.cuStreamQuery(stream.handle) };
-        self.context.enter().and_then(ask).is_ok()
+        self.context.was_reset() || self.context.enter().and_then(ask).is_ok()
     }
 
     fn backlog(&self) -> u64 {

@@ -1,8 +1,9 @@
 //! A device's memory and pinned memory, from the driver.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::api::{Api, Grant, Location, PageProperties};
+use super::api::{Api, FILE_DESCRIPTOR, Grant, Location, PageProperties};
 use super::device::Device;
 use crate::backend::huge::HugePages;
 use crate::backend::{Call, Driver, Page, Segment, Source, system};
@@ -11,6 +12,7 @@ use crate::sync::unmodelled::Mutex;
 
 const REGISTERED_AT_HOST_ADDRESS: u32 = 91;
 const VIRTUAL_MEMORY_SUPPORTED: u32 = 102;
+const FILE_DESCRIPTORS_SUPPORTED: u32 = 103;
 const RDMA_WITH_VIRTUAL_MEMORY: u32 = 110;
 const HOST_NUMA_ID: u32 = 134;
 const MAX_NUMA_NODES: i32 = 64;
@@ -22,6 +24,8 @@ pub(super) struct Memory {
     users: Mutex<Vec<Location>>,
     /// The memory behind the segments of kind [`Segment::Huge`].
     registered: Mutex<Vec<HugePages>>,
+    /// The length of each segment and each reserved range, by its start.
+    ranges: Mutex<BTreeMap<usize, usize>>,
 }
 
 impl Memory {
@@ -29,7 +33,11 @@ impl Memory {
         let id = device.context.device;
         let here = Location { kind: Location::DEVICE, id };
         let rdma = device.api.attribute(RDMA_WITH_VIRTUAL_MEMORY, id) == Some(1);
-        Self::new(device, here, rdma, vec![here])
+        let is_exportable = device.api.attribute(FILE_DESCRIPTORS_SUPPORTED, id) == Some(1);
+        let mut memory = Self::new(device, here, vec![here]);
+        memory.properties.rdma_capable = rdma.into();
+        memory.properties.handle_types = if is_exportable { FILE_DESCRIPTOR } else { 0 };
+        memory
     }
 
     /// On the NUMA node nearest the device, and open to every device. A grant needs no context.
@@ -38,10 +46,10 @@ impl Memory {
         let here = Location { kind: Location::HOST_NUMA, id: node.unwrap_or(0).max(0) };
         let devices = (0..device.api.device_count())
             .map(|id| Location { kind: Location::DEVICE, id: id as i32 });
-        Self::new(device, here, false, devices.chain([here]).collect())
+        Self::new(device, here, devices.chain([here]).collect())
     }
 
-    fn new(device: Arc<Device>, location: Location, rdma: bool, users: Vec<Location>) -> Self {
+    fn new(device: Arc<Device>, location: Location, users: Vec<Location>) -> Self {
         const PINNED: u32 = 1;
         let properties = PageProperties {
             kind: PINNED,
@@ -49,10 +57,11 @@ impl Memory {
             location,
             win32_metadata: 0,
             compression: 0,
-            rdma_capable: rdma.into(),
+            rdma_capable: 0,
             reserved: [0; 6],
         };
-        Self { device, properties, users: Mutex::new(users), registered: Mutex::default() }
+        let (registered, ranges) = Default::default();
+        Self { device, properties, users: Mutex::new(users), registered, ranges }
     }
 
     fn is_host(&self) -> bool {
@@ -104,6 +113,11 @@ impl Source for Memory {
         (free < bytes && !is_found()).then_some(free)
     }
 
+    fn holds(&self, address: usize) -> bool {
+        let ranges = self.ranges.lock();
+        ranges.range(..=address).next_back().is_some_and(|(start, len)| address - start < *len)
+    }
+
     fn address_budget(&self) -> usize {
         self.capacity().saturating_mul(4).min(256 << 30)
     }
@@ -134,10 +148,12 @@ impl Source for Memory {
         self.call(Call::ReserveAddresses, |api| unsafe {
             api.cuMemAddressReserve(&mut start, len, align, 0, 0)
         })?;
+        self.ranges.lock().insert(start, len);
         Ok(start)
     }
 
     fn free_addresses(&self, start: usize, len: usize) -> Result<()> {
+        self.ranges.lock().remove(&start);
         self.call(Call::FreeAddresses, |api| unsafe { api.cuMemAddressFree(start, len) })
     }
 
@@ -173,10 +189,8 @@ impl Source for Memory {
     }
 
     fn open(&self, start: usize, len: usize) -> Result<()> {
-        const READ_WRITE: u32 = 3;
         let users = self.users.lock();
-        let grants: Vec<Grant> =
-            users.iter().map(|&location| Grant { location, flags: READ_WRITE }).collect();
+        let grants: Vec<Grant> = users.iter().copied().map(Grant::to).collect();
         self.call(Call::SetAccess, |api| unsafe {
             api.cuMemSetAccess(start, len, grants.as_ptr(), grants.len())
         })
@@ -202,10 +216,12 @@ impl Source for Memory {
                 api.cuMemAlloc_v2(&mut start, len)
             }
         })?;
+        self.ranges.lock().insert(start, len);
         Ok(start)
     }
 
     fn free_segment(&self, start: usize, _: usize, kind: Segment) -> Result<()> {
+        self.ranges.lock().remove(&start);
         if self.device.context.was_reset() {
             return Ok(());
         }
@@ -233,9 +249,7 @@ impl Source for Memory {
             };
         }
         // A user that cannot be granted access would make every later mapping fail.
-        let mut possible = 0;
-        unsafe { api.cuDeviceCanAccessPeer(&mut possible, id, self.properties.location.id) }?;
-        if possible == 0 {
+        if !api.can_be_peers(id, self.properties.location.id)? {
             return Err(Error::Unsupported("the devices cannot be peers"));
         }
         let (mut users, user) = (self.users.lock(), Location { kind: Location::DEVICE, id });

@@ -8,12 +8,13 @@ mod device;
 mod driver;
 mod event;
 mod inspect;
+pub(crate) mod library;
 mod memory;
 mod stream;
 
-pub(crate) use api::{Api, Handle};
+pub(crate) use api::{Api, FILE_DESCRIPTOR, Grant, Handle, Location};
 pub use capture::announce_capture;
-pub(crate) use capture::unless_capturing;
+pub(crate) use capture::{change_captures, unless_capturing};
 pub(crate) use context::Context;
 pub(crate) use device::{Device, Frontend};
 pub use driver::Cuda;

@@ -5,12 +5,38 @@ use std::sync::Arc;
 use super::api::{Api, Handle};
 use super::context::Context;
 use crate::backend::{RawStream, StreamKey, StreamKind, sealed};
+use crate::sync::Ordering;
+use crate::sync::unmodelled::AtomicBool;
 
 /// A stream that the program owns, and names to the pool by its handle, which is not 0.
 pub(crate) struct BareStream {
     pub context: Arc<Context>,
     pub handle: Handle,
     pub kind: StreamKind,
+    /// Whether the program has destroyed the stream, as far as it knows, and left that to the last `Arc`.
+    is_ours: AtomicBool,
+}
+
+impl BareStream {
+    pub(crate) fn new(context: &Arc<Context>, handle: Handle, kind: StreamKind) -> Arc<Self> {
+        Arc::new(Self { context: context.clone(), handle, kind, is_ours: false.into() })
+    }
+
+    pub(crate) fn destroy_on_drop(&self) {
+        self.is_ours.store(true, Ordering::Relaxed);
+    }
+}
+
+impl Drop for BareStream {
+    fn drop(&mut self) {
+        if *self.is_ours.get_mut()
+            && !self.context.was_reset()
+            && let Ok(_entered) = self.context.enter()
+        {
+            // SAFETY: nobody else has the handle. The driver lets the stream's work finish.
+            _ = unsafe { self.context.api.cuStreamDestroy_v2(self.handle) };
+        }
+    }
 }
 
 impl sealed::Stream for BareStream {

@@ -17,6 +17,12 @@ pub enum Failure {
     NoGpu(stratapool::Error),
     #[error(transparent)]
     Pool(#[from] stratapool::Error),
+    #[cfg(interposes)]
+    #[error("{0}")]
+    Setting(String),
+    #[cfg(interposes)]
+    #[error("{} is missing: `cargo build --features cli` and `cargo install` put it beside this command", .0.display())]
+    NoLibrary(PathBuf),
     #[error("cannot write the result: {0}")]
     Output(io::Error),
 }

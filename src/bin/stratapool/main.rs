@@ -12,6 +12,8 @@ mod options;
 mod output;
 mod replay;
 mod report;
+#[cfg(interposes)]
+mod run;
 mod trace;
 
 use std::process::ExitCode;
@@ -28,6 +30,13 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run any CUDA program with its allocations served by the pool
+    #[cfg(interposes)]
+    #[command(
+        after_help = "Each flag sets the variable of its name, such as STRATAPOOL_NO_WAIT. Exits as the \
+                            program does, or with 2 for a bad flag, or 127 if there is no such program."
+    )]
+    Run(run::Args),
     /// Replay an allocation log through a pool, and print the memory that it took
     #[command(after_help = "Exits with 0, or 1 if an allocation failed, or 2 for bad input.")]
     Replay(replay::Args),
@@ -45,6 +54,8 @@ fn main() -> ExitCode {
     // Left over from making a recording, the first would empty that file, and the others would
     // change a replay's figures.
     let ignored: &[&str] = match command {
+        #[cfg(interposes)]
+        Command::Run(_) => &[],
         Command::Info(_) => &["STRATAPOOL_TRACE"],
         _ => &["STRATAPOOL_TRACE", "STRATAPOOL_CHECKED", "STRATAPOOL_PASS_THROUGH"],
     };
@@ -53,6 +64,8 @@ fn main() -> ExitCode {
         unsafe { std::env::remove_var(name) };
     }
     let result = match command {
+        #[cfg(interposes)]
+        Command::Run(args) => run::run(&args),
         Command::Replay(args) => replay::run(&args),
         Command::Report(args) => report::run(&args),
         Command::Info(args) => info::run(&args, variables),

@@ -1,0 +1,20 @@
+//! Says whether the target can have the interposer, and links `stratapool-preload` as a shared library.
+
+use std::env::var;
+
+fn main() {
+    println!("cargo::rerun-if-changed=build.rs");
+    println!("cargo::rustc-check-cfg=cfg(interposes)");
+    let [os, libc, arch] =
+        ["OS", "ENV", "ARCH"].map(|it| var(format!("CARGO_CFG_TARGET_{it}")).unwrap_or_default());
+    if os != "linux" || libc != "gnu" || !matches!(&*arch, "x86_64" | "aarch64") {
+        return;
+    }
+    println!("cargo::rustc-cfg=interposes");
+    // It is a binary because `cargo install` installs nothing else.
+    let root = var("CARGO_MANIFEST_DIR").expect("cargo sets it");
+    let exports = format!("--version-script={root}/src/bin/preload/exports.map");
+    for argument in ["-shared", "-l:Scrt1.o", "-Wl,-z,nodelete", "-Xlinker", &exports] {
+        println!("cargo::rustc-link-arg-bin=stratapool-preload={argument}");
+    }
+}

@@ -1,0 +1,74 @@
+//! The start and the end of contexts, and memory that the driver wants back.
+
+use super::abi::{Answer, Call, Pointer, SUCCESS, Status};
+use super::contexts::{self, Owner};
+use super::index::{INDEX, Memory};
+use super::pinning::drop_spares;
+use crate::backend::cuda::Handle;
+use crate::error::code::OUT_OF_MEMORY;
+use crate::store::{Store, trim_all, without_leases};
+
+/// Makes a call on the driver. If that is short of memory, it gets what the pools do not need, and
+/// another try.
+#[inline]
+pub(super) fn forward_making_room(call: &Call<impl Fn() -> Status>) -> Status {
+    let mut status = call.forward();
+    for make_room in [trim_all, wait_and_trim] {
+        if status == OUT_OF_MEMORY && make_room() {
+            status = call.forward();
+        }
+    }
+    status
+}
+
+/// The driver's own free would have waited for this work already.
+fn wait_and_trim() -> bool {
+    let is_waiting = |store: &&Store| {
+        let usage = store.usage();
+        usage.pending_bytes + usage.cached_bytes > store.headroom().map_or(0, |it| it.stranded)
+    };
+    let holds_some =
+        |owner: &&Owner| owner.opened().is_some_and(|it| it.stores().iter().any(is_waiting));
+    contexts::live().into_iter().filter(holds_some).for_each(|owner| _ = owner.wait());
+    drop_spares(|_| true) | trim_all()
+}
+
+/// A context that never allocates can still use the memory of others.
+pub(super) fn start(call: &Call<impl Fn() -> Status>, context: Pointer<Handle>) -> Answer {
+    let status = forward_making_room(call);
+    (status == SUCCESS).then(|| context.get().map(Owner::of));
+    Some(status)
+}
+
+pub(super) fn enable_peer(call: &Call<impl Fn() -> Status>, peer: Handle) -> Answer {
+    Some(
+        call.then(|| {
+            _ = Owner::of(peer).zip(Owner::current()).map(|(peer, own)| peer.on_visitor(own))
+        }),
+    )
+}
+
+/// A call that ends the context `destroyed`, or that may end a primary one. Meanwhile the pools' own threads
+/// keep out of the driver.
+pub(super) fn end(call: &Call<impl Fn() -> Status>, destroyed: Option<Handle>) -> Answer {
+    let status =
+        without_leases(|| call.then(|| destroyed.into_iter().for_each(contexts::on_destroyed)));
+    clear_up();
+    Some(status)
+}
+
+/// Frees what the driver would have freed with the contexts that have ended: all but stream-ordered memory.
+pub(super) fn clear_up() {
+    for owner in contexts::take_ended() {
+        let is_its = |other: &Owner| std::ptr::eq(other, owner);
+        drop(INDEX.extract(|it| is_its(it.owner) && !matches!(it.memory, Memory::Ordered(..))));
+        drop_spares(is_its);
+        retire(owner);
+    }
+}
+
+pub(super) fn retire(ended: &Owner) {
+    if let Some(opened) = ended.opened() {
+        opened.stores().into_iter().chain([opened.pool.host().store()]).for_each(Store::retire);
+    }
+}
