@@ -1,0 +1,121 @@
+// How much memory is held, and what the diagnostics see.
+#include "common.h"
+
+static const size_t SIZE = 64 * MIB;
+
+// Prints how many tenths of a second the driver's memory outlasts its free, with no call to the
+// pool.
+static void idle(void) {
+  enter(0);
+  CUdeviceptr device = on_device(SIZE);
+  unsigned char* host = on_host(SIZE, 0);
+  OK(cuMemFree(device));
+  OK(cuMemFreeHost(host));
+  int tenths = 0;
+  for (; driver_knows(device + SIZE / 2) || driver_knows((uintptr_t)host + SIZE / 2); tenths++) {
+    if (tenths == 150) break;
+    usleep(100000);
+  }
+  printf("%d\n", tenths);
+  use_each_kind();
+}
+
+static CUresult create_page(size_t size) {
+  CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
+                                    .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE}};
+  CUmemGenericAllocationHandle page;
+  return cuMemCreate(&page, size, &properties, 0);
+}
+
+// Leaves the device 1 GiB, and allocates and frees most of that. Returns how much.
+static size_t crowd_the_device(void) {
+  enter(0);
+  size_t free, total;
+  OK(cuMemGetInfo(&free, &total));
+  OK(create_page((free - 1024 * MIB) / (2 * MIB) * (2 * MIB)));
+  OK(cuMemFree(on_device(768 * MIB)));
+  return 768 * MIB;
+}
+
+static void refused_page(void) {
+  size_t size = crowd_the_device();
+  OK(create_page(size));
+  EXPECT(create_page(size) == CUDA_ERROR_OUT_OF_MEMORY);
+  CUdeviceptr block;
+  EXPECT(cuMemAlloc(&block, size) == CUDA_ERROR_OUT_OF_MEMORY);
+  EXPECT(cuMemAllocAsync(&block, size, NULL) == CUDA_ERROR_OUT_OF_MEMORY);
+  use_each_kind();
+}
+
+static void refused_pool(void) {
+  size_t size = crowd_the_device();
+  CUmemPoolProps properties = {.allocType = CU_MEM_ALLOCATION_TYPE_PINNED,
+                               .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE}};
+  CUmemoryPool pool;
+  CUdeviceptr block;
+  OK(cuMemPoolCreate(&pool, &properties));
+  OK(cuMemAllocFromPoolAsync(&block, size, pool, NULL));
+}
+
+static void refused_to_another_context(void) {
+  enter(0);
+  CUcontext other = new_context();
+  size_t size = crowd_the_device();
+  OK(cuCtxSetCurrent(other));
+  on_device(size);
+}
+
+// Prints how many blocks of each kind it gets, of four. Each can be had again after its free.
+static void limits(void) {
+  enter(0);
+  for (int round = 0; round < 2; round++) {
+    CUdeviceptr device[4];
+    void* host[4];
+    int devices = 0, hosts = 0;
+    CUresult status = CUDA_SUCCESS;
+    while (devices < 4 && !(status = cuMemAlloc(&device[devices], SIZE))) devices++;
+    EXPECT(devices == 4 || status == CUDA_ERROR_OUT_OF_MEMORY);
+    while (hosts < 4 && !(status = cuMemAllocHost(&host[hosts], SIZE))) hosts++;
+    EXPECT(hosts == 4 || status == CUDA_ERROR_OUT_OF_MEMORY);
+    printf("%d device, %d pinned\n", devices, hosts);
+    while (devices > 0) OK(cuMemFree(device[--devices]));
+    while (hosts > 0) OK(cuMemFreeHost(host[--hosts]));
+  }
+}
+
+// Under a limit of one block, the second request must wait for the first block's work.
+static void waits_at_limit(void) {
+  enter(0);
+  prepare_holds();
+  CUstream stream = new_stream();
+  CUdeviceptr block = on_device(SIZE);
+  hold(stream, BRIEFLY);
+  OK(cuMemsetD8Async(block, 1, KIB, stream));
+  OK(cuMemFree(block));
+  on_device(SIZE);
+  EXPECT(!is_held());
+}
+
+static void each_kind(void) {
+  enter(0);
+  use_each_kind();
+}
+
+static void leaks(void) {
+  each_kind();
+  on_device(3 * MIB);
+  on_host(5 * MIB, 0);
+}
+
+// A wrong program, whose mistake stays within the driver's own padding.
+static void overrun(void) {
+  enter(0);
+  CUdeviceptr block = on_device(1000);
+  OK(cuMemsetD8(block + 1000, 1, 4));
+  OK(cuMemFree(block));
+  OK(cuCtxSynchronize());
+  use_each_kind();
+}
+
+MAIN(CASE(idle), CASE(refused_page), CASE(refused_pool), CASE(refused_to_another_context),
+     CASE(limits), CASE(waits_at_limit), CASE(each_kind), CASE(leaks), CASE(overrun))

@@ -1,0 +1,15 @@
+// A program that is not linked to the driver, and so must find none of its calls in a library.
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <stdio.h>
+
+int main(void) {
+  const char* names[] = {"cuMemAlloc_v2", "cuMemFreeAsync_ptsz", "cuGetProcAddress_v2", "cos"};
+  void* library = dlopen("libm.so.6", RTLD_NOW);
+  for (int i = 0; i < 4; i++) {
+    if (dlsym(library, names[i])) printf("%s is in libm\n", names[i]);
+    if (dlsym(RTLD_DEFAULT, names[i])) printf("%s is in the program\n", names[i]);
+  }
+  if (dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD)) puts("the driver is loaded");
+  return 0;
+}

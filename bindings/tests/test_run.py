@@ -1,0 +1,188 @@
+"""Correct CUDA programs stay correct under `stratapool run`."""
+
+import pytest
+from launching import (
+    DEFAULT,
+    NO_WAIT,
+    ON_GPU,
+    PLAIN,
+    Served,
+    check,
+    every_mode,
+    execute,
+    launcher,
+    modes,
+    program,
+    two_devices,
+)
+
+SEGMENTS = ("--heap-mode", "segments")
+HOST_ONLY = ("--host-only",)
+
+
+@every_mode
+@pytest.mark.parametrize("stream", ["legacy", "per_thread"])
+@pytest.mark.parametrize(
+    "way", ["direct", "handle", "rtld_default", "proc_address", "proc_address_v2", "runtime"]
+)
+def test_the_calls_are_served_however_they_are_found(flags, way, stream):
+    check(flags, "lookup", way, stream, served=Served(2, 2, 1))
+
+
+@every_mode
+def test_other_names_and_other_libraries_get_no_hook(flags):
+    check(flags, "lookup", "other_names", served=Served(2, 2, 1))
+
+
+@modes(PLAIN, DEFAULT)
+def test_there_is_no_hook_where_there_is_no_driver(flags):
+    outcome = execute(*launcher(flags), program("no_driver"))
+    assert (outcome.status, outcome.stdout) == (0, "cos is in libm\n")
+
+
+@every_mode
+def test_another_preloaded_library_passes_its_calls_on(flags):
+    other = program("other_preload", "-shared", "-fPIC")
+    outcome = check(flags, "frees", "device_in_use", LD_PRELOAD=other)
+    assert "the other library saw 4194304 bytes" in outcome.stdout
+
+
+@every_mode
+@pytest.mark.parametrize("case", ["device_in_use", "host_in_use"])
+def test_a_freed_block_outlasts_its_queued_work(flags, case):
+    check(flags, "frees", case)
+
+
+@modes(PLAIN, DEFAULT)
+def test_a_free_waits_for_the_whole_device(flags):
+    check(flags, "frees", "as_a_barrier", served=Served(2, 1, 0))
+
+
+@modes(DEFAULT, NO_WAIT)
+def test_a_free_that_waits_holds_up_no_other_thread(flags):
+    check(flags, "frees", "beside_another_thread", served=Served(2, 1, 0))
+
+
+@every_mode
+def test_a_wrong_free_is_refused_and_harms_nothing(flags):
+    check(flags, "frees", "mistakes", served=Served(4, 2, 2), misuse=True)
+
+
+@modes(PLAIN, DEFAULT, NO_WAIT, SEGMENTS, ("--pin-on-use",), ("--pass-through",))
+def test_threads_allocate_and_free_together(flags):
+    check(flags, "frees", "on_many_threads", served=Served(200, 200, 200))
+
+
+@every_mode
+@pytest.mark.parametrize(
+    "case", ["one_stream", "across_streams", "destroyed_stream", "per_thread", "mixed_frees"]
+)
+def test_blocks_are_reused_in_stream_order(flags, case):
+    assert check(flags, "streams", case).served.ordered or flags is PLAIN
+
+
+@every_mode
+def test_allocations_in_a_capture_go_to_the_driver(flags):
+    check(flags, "streams", "allocation_in_capture", served=Served(1, 0, 0))
+
+
+@every_mode
+@pytest.mark.parametrize("case", ["free_during_capture", "busy_free_during_capture"])
+def test_a_free_in_relaxed_mode_breaks_no_capture(flags, case):
+    check(flags, "streams", case)
+
+
+@every_mode
+def test_explicit_pools_stay_the_drivers(flags):
+    check(flags, "streams", "explicit_pool", served=Served(1, 0, 1))
+
+
+@every_mode
+@pytest.mark.parametrize(
+    "case",
+    [
+        "pointers",
+        "host_flags",
+        "pitch",
+        "pool_figures",
+        "managed",
+        pytest.param("free_memory", marks=pytest.mark.alone),
+    ],
+)
+def test_queries_are_answered_as_for_the_drivers_memory(flags, case):
+    check(flags, "queries", case)
+
+
+@every_mode
+def test_every_question_gets_an_answer(flags):
+    assert "no context: cuMemFreeHost" in check(flags, "answers", "all", misuse=True).stdout
+
+
+@modes(PLAIN, DEFAULT, NO_WAIT, SEGMENTS)
+@pytest.mark.parametrize(
+    "case", ["reset", "primary_release", "side_by_side", "ordered_outlasts_context"]
+)
+def test_memory_ends_with_its_context(flags, case):
+    check(flags, "contexts", case)
+
+
+@every_mode
+def test_contexts_come_and_go(flags):
+    # A real context takes a large part of a second to make.
+    rounds = 10 if ON_GPU else 200
+    check(flags, "contexts", "own", str(rounds), served=Served(*[2 * rounds] * 3))
+
+
+@two_devices
+@modes(PLAIN, DEFAULT, NO_WAIT, SEGMENTS)
+@pytest.mark.parametrize("case", ["peers", "peer_before_any_allocation", "copies_between_devices"])
+def test_devices_reach_each_others_memory(flags, case):
+    check(flags, "contexts", case)
+
+
+@every_mode
+def test_a_forked_child_leaves_its_parent_alone(flags):
+    check(flags, "processes", "fork_after_use", served=Served(3, 3, 2))
+
+
+@every_mode
+def test_a_child_that_is_forked_early_has_a_pool_of_its_own(flags):
+    check(flags, "processes", "fork_before_use", served=Served(2, 2, 2))
+
+
+@every_mode
+def test_an_exit_handler_can_free(flags):
+    assert check(flags, "processes", "exit_handler").stdout == "freed\n"
+
+
+@every_mode
+def test_a_free_after_the_drivers_end_does_not_crash(flags):
+    assert check(flags, "processes", "late_exit_handler", misuse=True).stdout == "freed\n"
+
+
+def importer(*before: str) -> list[str]:
+    return [*before, program("processes"), "import_buffers"]
+
+
+@modes(PLAIN, DEFAULT, NO_WAIT, SEGMENTS)
+def test_processes_share_buffers(flags):
+    outcome = check(flags, "processes", "export_buffers", *importer(), served=Served(5, 0, 0))
+    assert outcome.stdout == "shared\n"
+
+
+@modes(DEFAULT, NO_WAIT)
+def test_a_process_outside_is_refused_a_buffer(flags):
+    outside = importer("env", "-u", "LD_PRELOAD")
+    assert check(flags, "processes", "export_buffers", *outside).stdout == "refused\n"
+
+
+def test_a_process_outside_can_offer_a_buffer():
+    inside = importer(*launcher(DEFAULT))
+    assert check(PLAIN, "processes", "export_buffers", *inside).stdout == "shared\n"
+
+
+def test_host_only_leaves_device_memory_to_the_driver():
+    check(HOST_ONLY, "lookup", "runtime", served=Served(0, 2, 0))
+    outside = importer("env", "-u", "LD_PRELOAD")
+    outcome = check(HOST_ONLY, "processes", "export_buffers", *outside, served=Served(0, 0, 0))
+    assert outcome.stdout == "shared\n"
