@@ -1,4 +1,4 @@
-"""Build the two shared libraries that go into the wheel. It needs cargo and a C++ compiler."""
+"""Build the libraries and the command that go into the wheel. It needs cargo and a C++ compiler."""
 
 import json
 import os
@@ -25,15 +25,16 @@ def tool(command: str, advice: str) -> list[str]:
     return words
 
 
-def build_library(cargo: list[str]) -> Path:
-    """Build the C library, and return where cargo put it."""
+def build_with_cargo(cargo: list[str]) -> dict[str, Path]:
+    """Build the C library and the commands, and return where cargo put each file, by its name."""
+    packages = ["--package=stratapool-c", "--package=stratapool", "--features=stratapool/cli"]
     options = ["--release", "--locked", "--message-format=json-render-diagnostics"]
-    command = [*cargo, "build", "--package=stratapool-c", *options]
-    # The library loads the driver at run time, so a toolkit on this machine must have no say.
+    command = [*cargo, "build", *packages, *options]
+    # They load the driver at run time, so a toolkit on this machine must have no say.
     env = {"CUDARC_CUDA_VERSION": "12000", **os.environ}
     output = subprocess.run(command, cwd=ROOT, env=env, check=True, stdout=subprocess.PIPE).stdout
     files = (name for line in output.splitlines() for name in json.loads(line).get("filenames", []))
-    return next(Path(name) for name in files if name.endswith("/libstratapool_c.so"))
+    return {path.name: path for path in map(Path, files)}
 
 
 def build_torch_hook(compiler: list[str], library: Path) -> Path:
@@ -46,7 +47,7 @@ def build_torch_hook(compiler: list[str], library: Path) -> Path:
 
 
 class NativeLibraries(BuildHookInterface[Any]):
-    """Adds the libraries, the header and the licences."""
+    """Adds the libraries, the command, the header and the licences."""
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if sys.platform != "linux":
@@ -55,9 +56,13 @@ class NativeLibraries(BuildHookInterface[Any]):
             raise RuntimeError("stratapool has compiled parts: install it without --editable")
         cargo = tool(os.environ.get("CARGO", "cargo"), "install Rust, as https://rustup.rs says")
         compiler = tool(os.environ.get("CXX", "c++"), "install g++, or name a compiler in CXX")
-        library = build_library(cargo)
+        built = build_with_cargo(cargo)
+        library = built["libstratapool_c.so"]
         for file in (library, build_torch_hook(compiler, library), INCLUDE / "stratapool.h"):
             build_data["force_include"][str(file)] = f"stratapool/{file.name}"
+        # `stratapool run` looks beside itself for the library that it preloads.
+        for name in ("stratapool", "stratapool-preload"):
+            build_data["shared_scripts"][str(built[name])] = name
         for licence in ROOT.glob("LICENSE-*"):
             build_data["extra_metadata"][str(licence)] = licence.name
         # ctypes loads the libraries, so one wheel serves every version of Python.

@@ -95,7 +95,7 @@ def allocate_pinned(size: int) -> Any:
 
 
 def announce_captures() -> None:
-    """Have CuPy's streams tell the pool of their captures, which a fence on the context would break."""
+    """Have CuPy's streams tell the pool of their captures, which a context's fence would break."""
     streams = cupy.cuda.stream._BaseStream
     begin, end = streams.begin_capture, streams.end_capture
 
