@@ -134,7 +134,7 @@ static void runtime(void) { use_as_asked(as_the_runtime_does); }
 
 static void other_names(void) {
   void *driver = dlopen("libcuda.so.1", RTLD_NOW), *address = &address;
-  EXPECT(dlsym(driver, "cuMemAllocManaged") == unhooked("cuMemAllocManaged"));
+  EXPECT(dlsym(driver, "cuMemcpyPeerAsync") == unhooked("cuMemcpyPeerAsync"));
   EXPECT(dlsym(driver, "cuMemAlloc_v2_and_more") == NULL && dlerror() != NULL);
   EXPECT(dlsym(driver, "cuMemAllo") == NULL && dlerror() != NULL);
   EXPECT(dlsym(driver, "cuMemAlloc_v2") != NULL && dlerror() == NULL);
