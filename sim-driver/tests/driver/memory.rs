@@ -91,3 +91,41 @@ fn the_drivers_pool_frees_in_stream_order() {
     ok("simRelease", &[]);
     assert_eq!(reserved_after_a_trim(), 0);
 }
+
+#[test]
+#[ignore = "needs sim-driver"]
+fn a_mapped_page_is_no_classic_allocation() {
+    const CONTEXT: usize = 1;
+    const SYNC_MEMOPS: usize = 6;
+    let _turn = take_turn();
+    let context = enter(0);
+    let page = create_page(DEVICE);
+    let (mapped, classic) = (map(page), get("cuMemAlloc_v2", &[1]));
+    let each = [mapped, classic];
+    assert_eq!(each.map(|at| get("cuPointerGetAttribute", &[CONTEXT, at])), [0, context]);
+    let set = |at| call("cuPointerSetAttribute", &[pointer(&1), SYNC_MEMOPS, at]);
+    assert_eq!(each.map(set), [801, 0]);
+    assert_eq!(each.map(|at| call("cuIpcGetMemHandle", &[out(&mut [0_u64; 8]), at])), [1, 0]);
+    ok("cuMemFree_v2", &[classic]);
+    ok("cuMemRelease", &[page]);
+    assert_eq!(get("cuMemRetainAllocationHandle", &[mapped + 1]), page);
+}
+
+#[test]
+#[ignore = "needs sim-driver"]
+fn an_exported_page_has_the_same_bytes_where_it_is_imported() {
+    const DESCRIPTOR: usize = 1;
+    let _turn = take_turn();
+    enter(0);
+    let refused = [out(&mut 0), create_page(DEVICE), DESCRIPTOR];
+    assert_eq!(call("cuMemExportToShareableHandle", &refused), 1);
+    let page = get("cuMemCreate", &[PAGE, pointer(&[1, DESCRIPTOR as u32, DEVICE, 0, 0, 0, 0, 0])]);
+    let own = map(page);
+    ok("cuMemsetD8_v2", &[own, 7, 1]);
+    let descriptor = get("cuMemExportToShareableHandle", &[page, DESCRIPTOR]);
+    let imported = map(get("cuMemImportFromShareableHandle", &[descriptor, DESCRIPTOR]));
+    ok("cuCtxSynchronize", &[]);
+    ok("cuMemsetD8_v2", &[imported + 1, 8, 1]);
+    ok("cuCtxSynchronize", &[]);
+    assert_eq!([byte_at(imported), byte_at(own + 1)], [7, 8]);
+}
