@@ -96,9 +96,13 @@ pub(crate) trait Driver: Any + Send + Sync {
     fn capture(&self, stream: RawStream) -> Result<Capture>;
     /// Whether the answer would be [`Capture::Off`]. This alone is safe on any stream at any time.
     fn is_running(&self, stream: RawStream) -> Result<bool>;
-    /// Where the pool is told of every capture, none begins or ends until the guard drops.
+    /// No capture that the pool is told of begins or ends until the guard drops.
     fn freeze_captures(&self) -> Option<RwLockReadGuard<'static, usize>> {
         None
+    }
+    /// Whether it is told of them all, so that a fence on the whole context can break none.
+    fn sees_all_captures(&self) -> bool {
+        false
     }
     /// Fails, as unsupported for this reason, unless the stream's work runs.
     fn check_running(&self, stream: RawStream, otherwise: &'static str) -> Result<()> {

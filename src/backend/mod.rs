@@ -8,6 +8,7 @@ pub(crate) mod cuda;
 mod driver;
 mod huge;
 pub(crate) mod inspect;
+pub(crate) mod lifetimes;
 mod polling;
 mod public;
 mod rows;

@@ -1,9 +1,11 @@
 //! What crosses the driver's ABI.
 
+use std::cell::Cell;
 use std::ffi::c_uint;
 
 use crate::backend::RawStream;
 use crate::backend::cuda::Handle;
+use crate::backend::lifetimes::Inside;
 use crate::error::Result;
 
 /// A `CUresult`.
@@ -23,6 +25,8 @@ pub(super) struct Call<F> {
     pub driver: F,
     /// The stream that a null handle means in this form of it.
     pub null_stream: Handle,
+    /// Present while a handler runs, unless that gives it up.
+    pub inside: Cell<Option<Inside>>,
 }
 
 impl<F: Fn() -> Status> Call<F> {

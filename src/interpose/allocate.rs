@@ -20,7 +20,7 @@ pub(super) const DEVICE_MAP: u32 = 2;
 const HOST_FLAGS: u32 = 1 | DEVICE_MAP | 4;
 
 pub(super) fn device(out: Pointer<usize>, len: usize) -> Answer {
-    Options::get().filter(|options| options.why_host_only().is_none())?;
+    Options::get().filter(|options| options.host_only.is_none())?;
     serve(
         out,
         len,
@@ -54,8 +54,7 @@ pub(super) fn pitched(
 }
 
 pub(super) fn ordered(out: Pointer<usize>, len: usize, stream: Handle) -> Answer {
-    Options::get()
-        .filter(|options| options.why_host_only().is_none() && !may_be_capturing(stream))?;
+    Options::get().filter(|options| options.host_only.is_none() && !may_be_capturing(stream))?;
     let (owner, kept) = match is_default(stream) {
         true => (Owner::current()?, None),
         false => streams::keep(stream).map(|(owner, kept)| (owner, Some(kept)))?,

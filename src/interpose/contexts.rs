@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use super::library::api;
 use super::options::{builder, is_set, or_warn};
-use crate::backend::cuda::{Api, BareStream, Context, Cuda, Handle, kind_of, unless_capturing};
+use crate::backend::cuda::{Api, BareStream, Context, Cuda, Handle, kind_of};
 use crate::backend::{Driver, RawStream, StreamKind};
 use crate::error::Result;
 use crate::pool::Pool;
 use crate::raw::global;
 use crate::store::Store;
-use crate::sync::unmodelled::{Mutex, OnceLock, RwLock};
+use crate::sync::Ordering::Relaxed;
+use crate::sync::unmodelled::{AtomicUsize, Mutex, OnceLock, RwLock};
 
 /// A context of the program's. Nothing here keeps it alive, and this outlasts it.
 pub(super) struct Owner {
@@ -21,6 +22,11 @@ pub(super) struct Owner {
     opened: OnceLock<Option<Opened>>,
     /// The other contexts that have asked for access to this one's memory.
     visitors: RwLock<Vec<&'static Owner>>,
+    /// How many captures are under way here. Whoever synchronises the context holds it, since that would
+    /// invalidate one.
+    captures: RwLock<usize>,
+    /// How many more calls of `cuCtxDetach` the context will outlast.
+    attached: AtomicUsize,
 }
 
 pub(super) struct Opened {
@@ -43,6 +49,12 @@ impl Owner {
         Self::of(api()?.current_context().ok()?)
     }
 
+    /// The context whose memory a stream uses: for one of a green context, the primary one.
+    pub(super) fn of_stream(stream: Handle) -> Option<&'static Self> {
+        // SAFETY: the program has named the stream.
+        Self::of(unsafe { api()?.stream_context(stream) }.ok()?)
+    }
+
     /// `None` for a context that is left to the driver: a green one, one that has ended, or any before
     /// CUDA 12.0, which cannot tell when one has.
     #[inline]
@@ -63,17 +75,19 @@ impl Owner {
 
     #[cold]
     fn add(api: &'static Api, handle: Handle) -> Option<&'static Self> {
-        let (_entered, mut green) = (api.enter(Some(handle).filter(|&it| it != 0)?).ok()?, 0);
-        // SAFETY: it only writes the handles. A driver that lacks the call has no green contexts.
-        _ = unsafe { api.cuStreamGetCtx_v2(RawStream::LEGACY, &mut 0, &mut green) };
-        api.context_id(handle).filter(|_| green == 0)?;
+        let _entered = api.enter(Some(handle).filter(|&it| it != 0)?).ok()?;
+        // SAFETY: the current context has that stream.
+        api.context_id(handle)
+            .filter(|_| !unsafe { api.is_of_green_context(RawStream::LEGACY) })?;
         let (ordinal, _adding) = (api.device_of(handle).ok()?, POOLS.lock());
         if let Some(owner) = Self::find(handle) {
             return Some(owner);
         }
         let context = Context::new(api, handle, ordinal as i32, ordinal, ());
-        let (cuda, (opened, visitors)) = (Cuda::on(context.clone()).ok()?, Default::default());
-        let new = &*Box::leak(Box::new(Self { context, cuda, opened, visitors }));
+        let (cuda, (opened, visitors, captures, attached)) =
+            (Cuda::on(context.clone()).ok()?, Default::default());
+        let new =
+            &*Box::leak(Box::new(Self { context, cuda, opened, visitors, captures, attached }));
         live().iter().filter_map(|other| other.opened()).for_each(|other| other.admit(new));
         LIVE.write().push(new);
         Some(new)
@@ -138,9 +152,27 @@ impl Owner {
             return Ok(());
         }
         let _entered = self.context.enter()?;
-        // SAFETY: this call has no preconditions. It would invalidate a capture.
-        unless_capturing(|| unsafe { self.context.api.cuCtxSynchronize() })
-            .unwrap_or_else(|| self.driver().drain(self.context.handle).map(drop))
+        let captures = self.captures.read();
+        if *captures == 0 {
+            // SAFETY: this call has no preconditions.
+            return unsafe { self.context.api.cuCtxSynchronize() };
+        }
+        drop(captures);
+        self.driver().drain(self.context.handle).map(drop)
+    }
+
+    pub(super) fn count_captures(&self, change: isize) {
+        let mut captures = self.captures.write();
+        *captures = captures.saturating_add_signed(change);
+    }
+
+    pub(super) fn on_attached(&self) {
+        self.attached.fetch_add(1, Relaxed);
+    }
+
+    /// Returns whether the context outlasts that.
+    pub(super) fn on_detached(&self) -> bool {
+        self.attached.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1)).is_ok()
     }
 }
 

@@ -28,9 +28,11 @@ pub(super) fn on_named(entry: &mut Entry) {
     if !std::mem::replace(&mut host.is_named, true) {
         Count::NamedBytes.add(entry.len);
         may_start_pageable(entry.len, host.flags).then(|| Count::SparableBytes.remove(entry.len));
-        if let HostBlock::OnUse(block) = &mut host.block {
-            Count::NanosInCalls.timing(|| block.pin());
-        }
+    }
+    if let HostBlock::OnUse(block) = &mut host.block
+        && !block.is_pinned()
+    {
+        Count::NanosInCalls.timing(|| block.pin());
     }
 }
 

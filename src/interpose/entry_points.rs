@@ -10,9 +10,10 @@ use super::ipc::IpcHandle;
 use super::library::Original;
 use super::lookup::{self, Address, Dlsym, Hook};
 use super::options::Options;
-use super::{allocate, copies, default_pool, endings, free, ipc, queries, streams};
+use super::{allocate, captures, copies, default_pool, endings, free, ipc, queries, streams};
 use crate::backend::RawStream;
 use crate::backend::cuda::library::is_resolving;
+use crate::backend::lifetimes::Inside;
 use crate::error::code;
 
 /// Passes the table of entry points to the macro that is named.
@@ -64,27 +65,28 @@ macro_rules! __entry_points {
         cuIpcOpenMemHandle_v2(out: Pointer<usize>, handle: IpcHandle, flags) => ipc::open(out, handle);
         cuIpcCloseMemHandle(address) => ipc::close(address);
 
-        cuDevicePrimaryCtxRetain(out: Pointer<usize>, device) => endings::start(call, out);
+        cuDevicePrimaryCtxRetain(out: Pointer<usize>, device: i32) => endings::retain(call, out, device);
         cuCtxCreate_v2(out: Pointer<usize>, flags, device) => endings::start(call, out);
         cuCtxCreate_v3(out: Pointer<usize>, affinities, count, flags, device) => endings::start(call, out);
         cuCtxCreate_v4(out: Pointer<usize>, parameters, flags, device) => endings::start(call, out);
         cuCtxEnablePeerAccess(peer, flags) => endings::enable_peer(call, peer);
         cuCtxDestroy(context) => endings::end(call, Some(context));
         cuCtxDestroy_v2(context) => endings::end(call, Some(context));
-        cuCtxDetach(context) => endings::end(call, Some(context));
-        cuDevicePrimaryCtxRelease(device) => endings::end(call, None);
-        cuDevicePrimaryCtxRelease_v2(device) => endings::end(call, None);
+        cuCtxAttach(out: Pointer<usize>, flags) => endings::attach(call, out);
+        cuCtxDetach(context) => endings::detach(call, context);
+        cuDevicePrimaryCtxRelease(device: i32) => endings::release(call, device);
+        cuDevicePrimaryCtxRelease_v2(device: i32) => endings::release(call, device);
         cuDevicePrimaryCtxReset(device) => endings::end(call, None);
         cuDevicePrimaryCtxReset_v2(device) => endings::end(call, None);
 
         cuStreamDestroy(stream) => streams::destroy(stream);
         cuStreamDestroy_v2(stream) => streams::destroy(stream);
-        cuStreamBeginCapture | cuStreamBeginCapture_ptsz(stream) => streams::begin_capture(call);
-        cuStreamBeginCapture_v2 | cuStreamBeginCapture_v2_ptsz(stream, mode) => streams::begin_capture(call);
+        cuStreamBeginCapture | cuStreamBeginCapture_ptsz(stream) => captures::begin(call, stream);
+        cuStreamBeginCapture_v2 | cuStreamBeginCapture_v2_ptsz(stream, mode) => captures::begin(call, stream);
         cuStreamBeginCaptureToGraph | cuStreamBeginCaptureToGraph_ptsz(stream, graph, nodes, edges, count, mode)
-            => streams::begin_capture(call);
-        cuStreamEndCapture | cuStreamEndCapture_ptsz(stream, graph) => streams::end_capture(call, stream);
-        cuStreamWaitEvent | cuStreamWaitEvent_ptsz(stream, event, flags) => streams::wait_for_event(call);
+            => captures::begin(call, stream);
+        cuStreamEndCapture | cuStreamEndCapture_ptsz(stream, graph) => captures::end(call, stream);
+        cuStreamWaitEvent | cuStreamWaitEvent_ptsz(stream, event, flags) => captures::wait_for_event(call);
 
         cuMemcpy | cuMemcpy_ptds(to, from, len) => copies::name([to, from]);
         cuMemcpyAsync | cuMemcpyAsync_ptsz(to, from, len, stream) => copies::name([to, from]);
@@ -186,8 +188,14 @@ macro_rules! define {
             let Some(original) = $name::ORIGINAL.address() else { return code::NOT_FOUND };
             // SAFETY: the table has the function's signature, and the arguments are the caller's own.
             let driver = || unsafe { transmute::<NonNull<c_void>, Function>(original)($($argument),*) };
-            let $call = &Call { driver, null_stream: RawStream::$null_stream };
-            dispatch($call, stringify!($name), || None $(.or($handler))?)
+            let $call = &Call { driver, null_stream: RawStream::$null_stream, inside: None.into() };
+            let handle = || None $(.or_else(|| {
+                $call.inside.set(Some(Inside::holding_contexts()));
+                let answer = $handler;
+                $call.inside.take();
+                answer
+            }))?;
+            dispatch($call, stringify!($name), handle)
         }
     };
     (@type) => { usize };

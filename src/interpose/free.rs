@@ -4,12 +4,13 @@ use super::abi::{Answer, SUCCESS, answer, is_default};
 use super::contexts::{self, Owner};
 use super::default_pool::DefaultPool;
 use super::index::{self, Entry, Host, HostBlock, Memory};
+use super::library::api;
 use super::options::Options;
 use super::tally::Count;
 use super::{endings, streams};
 use crate::allocator::record_stream;
 use crate::backend::cuda::{Handle, may_be_capturing};
-use crate::error::{Error, Result, code};
+use crate::error::{Result, code};
 use crate::policy::{self, BACKLOG_CHECKED_EVERY};
 use crate::process::check_running;
 use crate::store::{RawBlock, Store};
@@ -66,6 +67,9 @@ pub(super) fn host(address: usize) -> Answer {
 
 /// `cuMemFreeAsync`.
 pub(super) fn ordered(address: usize, stream: Handle) -> Answer {
+    if is_default(stream) && api().is_some_and(|api| api.current_context() == Ok(0)) {
+        return index::visit(address, |_, _| code::INVALID_CONTEXT);
+    }
     free(address, is_on_device, |Entry { memory, owner, len, .. }| {
         let (block, home) = match memory {
             Memory::Device(block) => (block, None),
@@ -75,16 +79,17 @@ pub(super) fn ordered(address: usize, stream: Handle) -> Answer {
         home.inspect(|_| DefaultPool::of(owner.context.device).on_free(len));
         let is_current = || Owner::current().is_some_and(|current| std::ptr::eq(current, owner));
         let is_capturing = may_be_capturing(stream);
-        if owner.context.was_reset() {
-            // Its pool can make no more fences.
-            return wait_for(contexts::live().into_iter()).inspect_err(|_| block.lose_track());
-        }
-        if home == Some(stream) && !is_capturing && (!is_default(stream) || is_current()) {
+        let has_ended = owner.context.was_reset();
+        if home == Some(stream)
+            && !has_ended
+            && !is_capturing
+            && (!is_default(stream) || is_current())
+        {
             return Ok(());
         }
-        let Some(stream) = streams::borrow(stream) else {
-            block.lose_track();
-            return Err(Error::WrongContext);
+        let Some(stream) = streams::borrow(stream).filter(|_| !has_ended) else {
+            block.leave_home();
+            return wait_for(contexts::live().into_iter()).inspect_err(|_| block.lose_track());
         };
         // What a capture holds says nothing of the work that came before it.
         if !is_capturing {

@@ -8,6 +8,7 @@ use super::contexts::Owner;
 use super::import::Import;
 use super::index::{self, Memory};
 use super::{export, free};
+use crate::backend::RawStream;
 use crate::error::{Error, Result, code};
 use crate::sync::unmodelled::Mutex;
 
@@ -61,7 +62,8 @@ pub(super) fn get(out: Pointer<IpcHandle>, address: usize) -> Answer {
 
 pub(super) fn open(out: Pointer<usize>, handle: IpcHandle) -> Answer {
     out.present().filter(|_| handle.magic == MAGIC)?;
-    let Some(owner) = Owner::current().filter(|_| !export::is_own(handle.token)) else {
+    let Some(owner) = Owner::of_stream(RawStream::LEGACY).filter(|_| !export::is_own(handle.token))
+    else {
         return Some(code::INVALID_CONTEXT);
     };
     let mut all = OPEN.lock();

@@ -10,6 +10,7 @@ use once_cell::race::OnceBox;
 
 use super::abi::{SUCCESS, Status};
 use crate::backend::cuda::{Api, Handle, library};
+use crate::process::check_running;
 use crate::sync::Ordering;
 
 /// It never loads the driver. It takes no lock, since the loader may hold its own meanwhile.
@@ -52,6 +53,7 @@ impl Original {
 #[inline]
 pub(super) fn api() -> Option<&'static Api> {
     Api::loaded().or_else(|| {
+        check_running().ok()?;
         static GET_CURRENT: Original = Original::named("cuCtxGetCurrent");
         type GetCurrent = unsafe extern "C" fn(&mut Handle) -> Status;
         // SAFETY: that is its signature, and it only writes the handle.

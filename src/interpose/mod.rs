@@ -8,6 +8,7 @@
 
 mod abi;
 mod allocate;
+mod captures;
 mod contexts;
 mod copies;
 mod default_pool;

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::library::api;
+use crate::backend::cuda::{Api, can_share_pages, on_interposed};
 use crate::debug::warn;
 use crate::error::Result;
 use crate::pool::variables::{check_all, parse_switch, variable};
@@ -17,7 +18,8 @@ pub(super) struct Options {
     pub no_wait: bool,
     pub pin_on_use: bool,
     pub report: bool,
-    host_only: bool,
+    /// Why device memory is left to the driver, if it is.
+    pub host_only: Option<&'static str>,
     fork_epoch: ForkEpoch,
 }
 
@@ -31,7 +33,7 @@ impl Options {
             no_wait: switch("NO_WAIT")?,
             pin_on_use: switch("PIN_ON_USE")?,
             report: switch("REPORT")?,
-            host_only: switch("HOST_ONLY")?,
+            host_only: switch("HOST_ONLY")?.then_some("as was asked"),
             fork_epoch: ForkEpoch::now(),
         })
     }
@@ -41,8 +43,8 @@ impl Options {
     #[inline]
     pub(super) fn get() -> Option<&'static Self> {
         if OPTIONS.get().is_none() {
-            api()?;
-            OPTIONS.get_or_init(|| or_warn(Self::read()));
+            let api = api()?;
+            OPTIONS.get_or_init(|| or_warn(Self::read()).map(|options| options.fit_to(api)));
         }
         Self::if_read()
     }
@@ -53,21 +55,17 @@ impl Options {
         OPTIONS.get()?.as_ref().filter(|options| !options.fork_epoch.is_inherited())
     }
 
-    /// Why device memory is left to the driver, if it is.
-    pub(super) fn why_host_only(&self) -> Option<&'static str> {
-        // Between such devices, most of the driver's calls do not copy mapped pages correctly.
-        static ARE_STRANGERS: OnceLock<bool> = OnceLock::new();
-        let are_strangers = || {
-            let count = api().map_or(0, |api| api.device_count() as i32);
-            let are_peers = |a, b| api().is_some_and(|api| api.can_be_peers(a, b) == Ok(true));
-            (0..count).any(|a| (0..count).any(|b| a != b && !are_peers(a, b)))
+    fn fit_to(self, api: &Api) -> Self {
+        on_interposed();
+        let devices = 0..api.device_count() as i32;
+        // Between devices that are not peers, most of the driver's calls do not copy mapped pages correctly.
+        let has_stranger =
+            |a| devices.clone().any(|b| a != b && api.can_be_peers(a, b) != Ok(true));
+        let why = |device| match can_share_pages(api, device) {
+            true => has_stranger(device).then_some("since some devices cannot be peers"),
+            false => Some("since a device cannot share mapped pages"),
         };
-        match self.host_only {
-            true => Some("as was asked"),
-            false => ARE_STRANGERS
-                .get_or_init(are_strangers)
-                .then_some("since some devices cannot be peers"),
-        }
+        Self { host_only: self.host_only.or_else(|| devices.clone().find_map(why)), ..self }
     }
 }
 

@@ -50,11 +50,16 @@ impl Pinnable {
         self.block.address()
     }
 
+    pub(super) fn is_pinned(&self) -> bool {
+        self.is_pinned
+    }
+
     /// Memory that cannot be pinned stays pageable, and its copies are merely slower.
     pub(super) fn pin(&mut self) {
         const PORTABLE_AND_MAPPED: u32 = 1 | 2;
         let (context, len) = (&self.owner.context, self.block.len());
-        if self.is_pinned || !self.take_from_limit(len as isize) {
+        let fits = || self.take_from_limit(len as isize);
+        if !(fits() || drop_spares(|_| true) && fits()) {
             return;
         }
         // SAFETY: the pages stay mapped until they are unregistered.

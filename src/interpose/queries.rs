@@ -9,6 +9,7 @@ use super::index::{self, Memory};
 use super::options::Options;
 use crate::error::code;
 use crate::heap::Heap;
+use crate::policy::BASE_PAGE;
 
 const CONTEXT: u32 = 1;
 const MEMORY_TYPE: u32 = 2;
@@ -23,6 +24,8 @@ const RANGE_SIZE: u32 = 12;
 const MAPPED: u32 = 13;
 const ALLOWED_HANDLE_TYPES: u32 = 14;
 const POOL_HANDLE: u32 = 17;
+const MAPPING_SIZE: u32 = 18;
+const MAPPING_START: u32 = 19;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -74,7 +77,11 @@ impl Facts {
     /// `None` where the answer for the page holds for the block too.
     fn attribute(&self, which: u32) -> Option<Value> {
         let (context, is_ordered) = (&self.owner.context, self.kind == Kind::Ordered);
+        let mapping =
+            self.start / BASE_PAGE * BASE_PAGE..(self.start + self.len).next_multiple_of(BASE_PAGE);
         Some(match which {
+            MAPPING_START => Value::Word(mapping.start),
+            MAPPING_SIZE => Value::Word(mapping.len()),
             CONTEXT => Value::Word(if is_ordered { 0 } else { context.handle }),
             SYNC_MEMOPS => Value::Flag(self.syncs_memops),
             BUFFER_ID => Value::Word(self.id as usize),
@@ -183,7 +190,7 @@ pub(super) fn device_pointer(address: usize) -> Answer {
 /// For a call that takes only what the program has mapped or registered itself. Given a page of ours, a library
 /// would share that whole, and take the block for its start.
 pub(super) fn refuse(address: usize) -> Answer {
-    index::visit(address, |_, _| code::INVALID_VALUE)
+    facts(address).map(|_| code::INVALID_VALUE)
 }
 
 /// What the pools could give back counts as free, and a limit as the size of the device.
@@ -192,7 +199,7 @@ pub(super) fn free_memory(
     free: Pointer<usize>,
     total: Pointer<usize>,
 ) -> Answer {
-    Options::get().filter(|options| options.why_host_only().is_none())?;
+    Options::get().filter(|options| options.host_only.is_none())?;
     let owner = Owner::current()?;
     let own = owner.opened().or_else(|| owner.is_configured().then(|| owner.open())?);
     let heap = own.map(|own| own.pool.device_store().heap());

@@ -29,7 +29,7 @@ fn lines(options: &Options) -> Vec<String> {
         "served {device} device, {pinned} pinned and {ordered} stream-ordered allocations"
     )];
     lines.extend(
-        options.why_host_only().map(|why| format!("device memory was left to the driver, {why}")),
+        options.host_only.map(|why| format!("device memory was left to the driver, {why}")),
     );
     let peaks = peaks();
     lines.extend(peaks.iter().map(|(name, [live, reserved])| {

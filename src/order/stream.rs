@@ -133,13 +133,15 @@ impl Stream {
         // A drop is a call on the stream, as that of cudarc's own buffers is.
         let is_named =
             need == Need::Free && (self.kind == StreamKind::Borrowed || self.is_used_here());
-        if is_named
-            || capture.is_some()
-            || self.is_used_here() && target.handle != RawStream::LEGACY
-        {
+        if is_named || capture.is_some() {
             return fence_on(driver, target, capture);
         }
-        if self.meets_a_capture(target) {
+        let is_legacy = target.handle == RawStream::LEGACY;
+        // An event there makes the blocking streams wait for each other, where the program never did.
+        if is_legacy && need == Need::AvoidGrowth && driver.sees_all_captures() {
+            return driver.fence_context(context);
+        }
+        if (is_legacy || !self.is_used_here()) && self.meets_a_capture(target) {
             return Ok(None);
         }
         let _frozen = driver.freeze_captures();

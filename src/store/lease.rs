@@ -6,14 +6,12 @@ use std::time::Duration;
 
 use super::tiers::Tiers;
 use super::trim;
+use crate::backend::lifetimes::Inside;
 use crate::process::{PerProcess, before_exit};
-use crate::sync::unmodelled::{Mutex, RwLock};
+use crate::sync::unmodelled::Mutex;
 
 /// Every store that has a driver.
 static LEASES: PerProcess<Mutex<Vec<Weak<Lease>>>> = PerProcess::new();
-
-/// Whoever uses a lease holds this for reading.
-static PAUSE: PerProcess<RwLock<()>> = PerProcess::new();
 
 /// A store's end waits for whoever is using its lease, and then nobody can.
 pub(crate) struct Lease(Mutex<Option<Arc<Tiers>>>);
@@ -35,15 +33,9 @@ impl Lease {
 
     /// `None` once the store has ended, or the process is exiting.
     fn with<R>(&self, step: impl FnOnce(&Tiers) -> R) -> Option<R> {
-        let _unpaused = PAUSE.get().read();
+        let _inside = Inside::holding_contexts();
         before_exit(|| self.0.lock().as_deref().map(step)).ok()?
     }
-}
-
-/// Runs `step` while no lease is in use.
-pub(crate) fn without_leases<R>(step: impl FnOnce() -> R) -> R {
-    let _paused = PAUSE.get().write();
-    step()
 }
 
 /// Trims the other stores that draw on the same memory, and says whether that gave any back.

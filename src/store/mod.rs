@@ -25,7 +25,7 @@ mod worker_names;
 use std::sync::Arc;
 
 pub(crate) use block::RawBlock;
-pub(crate) use lease::{release_after, trim_all, without_leases};
+pub(crate) use lease::{release_after, trim_all};
 pub(crate) use observer::{FreedOn, LiveBlock, Observer, OwnWork, Placement};
 pub(crate) use shared::Shared;
 pub(crate) use snapshot::holders;

@@ -9,6 +9,7 @@ use std::mem::transmute;
 use std::ptr::NonNull;
 
 use super::library;
+use crate::backend::lifetimes::Inside;
 use crate::error::{Error, Result, code};
 use crate::process::{self, ForkEpoch};
 use crate::sync::unmodelled::OnceLock;
@@ -192,6 +193,9 @@ entry_points! {
 
     cuStreamGetCtx(stream: Handle, context: &mut Handle);
     cuStreamGetCtx_v2(stream: Handle, context: &mut Handle, green_context: &mut Handle);
+    cuStreamGetGreenCtx(stream: Handle, green_context: &mut Handle);
+    cuStreamEndCapture(stream: Handle, graph: &mut Handle);
+    cuGraphDestroy(graph: Handle);
     cuStreamQuery(stream: Handle);
     cuStreamGetId(stream: Handle, id: &mut u64);
     cuStreamIsCapturing(stream: Handle, status: &mut c_uint);
@@ -280,7 +284,7 @@ impl Api {
     ///
     /// # Safety
     ///
-    /// The stream is alive, and is not a default one.
+    /// The stream is alive.
     pub(crate) unsafe fn stream_context(&self, stream: Handle) -> Result<Handle> {
         let mut context = 0;
         // SAFETY: the caller's promise.
@@ -291,6 +295,15 @@ impl Api {
             }
         };
         asked.map(|()| context)
+    }
+
+    /// # Safety
+    ///
+    /// The stream is alive.
+    pub(crate) unsafe fn is_of_green_context(&self, stream: Handle) -> bool {
+        let mut green = 0;
+        // SAFETY: the caller's promise. A driver that lacks the call has no green contexts.
+        unsafe { self.cuStreamGetGreenCtx(stream, &mut green) }.is_ok() && green != 0
     }
 
     /// A number that changes when the context is reset. Drivers before CUDA 12.0 have none.
@@ -344,6 +357,7 @@ impl Api {
 
     /// Drops what may call the driver in `context`, or leaks it if the driver must be left alone.
     pub(crate) fn drop_in<T>(&'static self, context: Handle, value: T) {
+        let _inside = Inside::dropping();
         match self.enter(context) {
             Ok(_entered) => drop(value),
             Err(_) => std::mem::forget(value),

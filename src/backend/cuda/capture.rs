@@ -7,13 +7,25 @@ use std::sync::{Arc, RwLockReadGuard};
 use super::api::{Api, Handle};
 use crate::backend::{Call, CallLog, Capture, Graph, RawStream};
 use crate::error::{Error, Result, code};
-use crate::sync::unmodelled::{Mutex, RwLock};
+use crate::sync::Ordering;
+use crate::sync::unmodelled::{AtomicBool, Mutex, RwLock};
 
 const NOT_CAPTURING: u32 = 0;
 const ACTIVE: u32 = 1;
 
 /// How many captures are under way, as far as a framework or the interposer has said.
 static ANNOUNCED: RwLock<usize> = RwLock::new(0);
+
+/// Whether that is every capture of the process.
+static ALL_ARE_ANNOUNCED: AtomicBool = AtomicBool::new(false);
+
+pub(crate) fn on_interposed() {
+    ALL_ARE_ANNOUNCED.store(true, Ordering::Relaxed);
+}
+
+pub(super) fn all_are_announced() -> bool {
+    ALL_ARE_ANNOUNCED.load(Ordering::Relaxed)
+}
 
 /// A framework is about to begin a capture, or has ended one.
 pub fn announce_capture(begins: bool) {

@@ -145,6 +145,10 @@ impl Driver for Device {
         Some(capture::freeze())
     }
 
+    fn sees_all_captures(&self) -> bool {
+        capture::all_are_announced()
+    }
+
     fn is_running(&self, stream: RawStream) -> Result<bool> {
         Ok(self.context.was_reset() || capture::is_running(self.api, stream)?)
     }

@@ -17,6 +17,13 @@ const RDMA_WITH_VIRTUAL_MEMORY: u32 = 110;
 const HOST_NUMA_ID: u32 = 134;
 const MAX_NUMA_NODES: i32 = 64;
 
+/// Whether a device can map pages, and hand them to another process.
+pub(crate) fn can_share_pages(api: &Api, device: i32) -> bool {
+    [VIRTUAL_MEMORY_SUPPORTED, FILE_DESCRIPTORS_SUPPORTED]
+        .iter()
+        .all(|&it| api.attribute(it, device) == Some(1))
+}
+
 pub(super) struct Memory {
     device: Arc<Device>,
     properties: PageProperties,
@@ -33,7 +40,7 @@ impl Memory {
         let id = device.context.device;
         let here = Location { kind: Location::DEVICE, id };
         let rdma = device.api.attribute(RDMA_WITH_VIRTUAL_MEMORY, id) == Some(1);
-        let is_exportable = device.api.attribute(FILE_DESCRIPTORS_SUPPORTED, id) == Some(1);
+        let is_exportable = can_share_pages(device.api, id);
         let mut memory = Self::new(device, here, vec![here]);
         memory.properties.rdma_capable = rdma.into();
         memory.properties.handle_types = if is_exportable { FILE_DESCRIPTOR } else { 0 };

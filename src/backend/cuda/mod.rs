@@ -14,9 +14,10 @@ mod stream;
 
 pub(crate) use api::{Api, FILE_DESCRIPTOR, Grant, Handle, Location};
 pub use capture::announce_capture;
-pub(crate) use capture::{change_captures, unless_capturing};
+pub(crate) use capture::{change_captures, on_interposed, unless_capturing};
 pub(crate) use context::Context;
 pub(crate) use device::{Device, Frontend};
 pub use driver::Cuda;
 pub(crate) use event::{CudaFence, DriverEvent, EventCache};
+pub(crate) use memory::can_share_pages;
 pub(crate) use stream::{BareStream, kind_of, may_be_capturing, raw_handle};

@@ -42,7 +42,8 @@ pub struct Args {
     /// Give back memory that has been idle this long [default: 3s]
     #[arg(long, value_name = "TIME")]
     release_after: Option<String>,
-    /// How to get memory from the driver: auto, pages or segments
+    /// How to get memory from the driver: auto, pages or segments. Segments give up IPC, and stream-ordered
+    /// memory that outlasts its context
     #[arg(long, value_name = "MODE")]
     heap_mode: Option<String>,
     /// Record every allocation and free in this file, where %p stands for the process's id
