@@ -115,6 +115,7 @@ fn serve(
         }
         Err(Error::Exiting) => None,
         Err(error) => {
+            out.set(0);
             Count::Failures.add(1);
             tally::is_kept().then(|| *LAST_FAILURE.lock() = error.to_string());
             Some(error.status())

@@ -77,8 +77,8 @@ impl Owner {
     fn add(api: &'static Api, handle: Handle) -> Option<&'static Self> {
         let _entered = api.enter(Some(handle).filter(|&it| it != 0)?).ok()?;
         // SAFETY: the current context has that stream.
-        api.context_id(handle)
-            .filter(|_| !unsafe { api.is_of_green_context(RawStream::LEGACY) })?;
+        let is_green = unsafe { api.is_of_green_context(RawStream::LEGACY) };
+        api.context_id(handle).filter(|_| !is_green)?;
         let (ordinal, _adding) = (api.device_of(handle).ok()?, POOLS.lock());
         if let Some(owner) = Self::find(handle) {
             return Some(owner);

@@ -49,7 +49,8 @@ macro_rules! __entry_points {
             => queries::attributes(call, count, which, outs, address);
         cuPointerSetAttribute(value: Pointer<u8>, which: u32, address) => queries::set_attribute(value, which, address);
         cuMemHostGetFlags(out: Pointer<u32>, address) => queries::host_flags(out, address);
-        cuMemHostGetDevicePointer_v2(out, address, flags) => queries::device_pointer(address);
+        cuMemHostGetDevicePointer_v2(out: Pointer<usize>, address, flags)
+            => queries::device_pointer(call, out, address);
         cuMemRetainAllocationHandle(out, address) => queries::refuse(address);
         cuMemHostRegister_v2(address, len, flags) => queries::refuse(address);
         cuMemHostUnregister(address) => queries::refuse(address);

@@ -23,9 +23,12 @@ const RANGE_START: u32 = 11;
 const RANGE_SIZE: u32 = 12;
 const MAPPED: u32 = 13;
 const ALLOWED_HANDLE_TYPES: u32 = 14;
+const IS_RDMA_CAPABLE: u32 = 15;
+const ACCESS_FLAGS: u32 = 16;
 const POOL_HANDLE: u32 = 17;
 const MAPPING_SIZE: u32 = 18;
 const MAPPING_START: u32 = 19;
+const MAPPING_ID: u32 = 20;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -97,15 +100,17 @@ impl Facts {
 }
 
 impl Idle {
-    fn attribute(which: u32) -> Option<Value> {
+    fn attribute(which: u32, address: usize) -> Option<Value> {
         const NO_DEVICE: i32 = -2;
         match which {
-            CONTEXT | DEVICE_POINTER | HOST_POINTER | BUFFER_ID | RANGE_START | RANGE_SIZE => {
+            CONTEXT | DEVICE_POINTER | BUFFER_ID | RANGE_START | RANGE_SIZE
+            | ALLOWED_HANDLE_TYPES | MAPPING_SIZE | MAPPING_START | MAPPING_ID => {
                 Some(Value::Word(0))
             }
-            MEMORY_TYPE => Some(Value::Int(0)),
+            HOST_POINTER => Some(Value::Word(address)),
+            MEMORY_TYPE | ACCESS_FLAGS => Some(Value::Int(0)),
             DEVICE_ORDINAL => Some(Value::Int(NO_DEVICE as u32)),
-            MAPPED | IS_LEGACY_IPC_CAPABLE => Some(Value::Flag(false)),
+            MAPPED | IS_LEGACY_IPC_CAPABLE | IS_RDMA_CAPABLE => Some(Value::Flag(false)),
             _ => None,
         }
     }
@@ -143,8 +148,9 @@ pub(super) fn attributes(
     address: usize,
 ) -> Answer {
     let facts = facts(address)?;
-    let value =
-        |which| facts.as_ref().map_or_else(|_| Idle::attribute(which), |it| it.attribute(which));
+    let value = |which| {
+        facts.as_ref().map_or_else(|_| Idle::attribute(which, address), |it| it.attribute(which))
+    };
     // SAFETY: each array has that many.
     let asked = unsafe { which.many(count as usize).zip(outs.many(count as usize)) };
     Some(call.then(|| asked.for_each(|(which, out)| _ = value(which).map(|it| it.overwrite(out)))))
@@ -182,9 +188,16 @@ pub(super) fn host_flags(out: Pointer<u32>, address: usize) -> Answer {
     Some(SUCCESS)
 }
 
-pub(super) fn device_pointer(address: usize) -> Answer {
-    (!matches!(facts(address)?, Ok(Facts { kind: Kind::Host { .. }, .. })))
-        .then_some(code::INVALID_VALUE)
+/// For mapped host pages, the driver gives the start of the page.
+pub(super) fn device_pointer(
+    call: &Call<impl Fn() -> Status>,
+    out: Pointer<usize>,
+    address: usize,
+) -> Answer {
+    if facts(address).is_some_and(|it| !matches!(it, Ok(Facts { kind: Kind::Host { .. }, .. }))) {
+        return Some(code::INVALID_VALUE);
+    }
+    index::store_of(address).map(|_| call.then(|| out.set(address)))
 }
 
 /// For a call that takes only what the program has mapped or registered itself. Given a page of ours, a library
