@@ -166,7 +166,7 @@ def importer(*before: str) -> list[str]:
 
 @modes(PLAIN, DEFAULT, NO_WAIT, SEGMENTS)
 def test_processes_share_buffers(flags):
-    outcome = check(flags, "processes", "export_buffers", *importer(), served=Served(5, 0, 0))
+    outcome = check(flags, "processes", "export_buffers", *importer(), served=Served(5, 1, 0))
     assert outcome.stdout == "shared\n"
 
 
@@ -178,7 +178,8 @@ def test_a_process_outside_is_refused_a_buffer(flags):
 
 def test_a_process_outside_can_offer_a_buffer():
     inside = importer(*launcher(DEFAULT))
-    assert check(PLAIN, "processes", "export_buffers", *inside).stdout == "shared\n"
+    outcome = check(PLAIN, "processes", "export_buffers", *inside)
+    assert (outcome.stdout, outcome.served) == ("shared\n", Served(0, 1, 0))
 
 
 def test_host_only_leaves_device_memory_to_the_driver():

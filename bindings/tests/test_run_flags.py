@@ -108,4 +108,4 @@ def test_checked_mode_passes_a_correct_program(flags):
 @modes(("--checked",), ("--checked", *NO_WAIT))
 def test_checked_mode_finds_an_overrun(flags):
     outcome = execute(*launcher(flags), program("amounts"), "overrun")
-    assert "past the end" in outcome.stderr
+    assert "past the end" in outcome.stderr and outcome.served == Served(2, 1, 1)

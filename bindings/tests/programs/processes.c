@@ -149,6 +149,7 @@ static void import_buffers(void) {
   EXPECT(ends_hold(again, 1, 21));
   OK(cuIpcCloseMemHandle(again));
   EXPECT(open_handle(&again, (CUipcMemHandle){{0}}) != CUDA_SUCCESS);
+  OK(cuMemFreeHost(on_host(KIB, 0)));
 }
 
 MAIN(CASE(fork_after_use), CASE(fork_before_use), CASE(exit_handler), CASE(late_exit_handler),
