@@ -166,8 +166,9 @@ impl<'a> Gather<'a> {
         let is_in_order = is_asking || asking.zip(home.as_ref()).is_some_and(|(a, b)| a.follows(b));
         // Another thread's stream gets no new fence here.
         let elsewhere = home.as_ref().filter(|it| !is_in_order && it.stream.is_used_elsewhere());
-        let fenced = elsewhere.map_or(u64::MAX, |home| home.timeline.fenced());
         let mut state = cache.lock();
+        // Read under the lock: a later free could merge with fenced memory, and hide it behind a newer stamp.
+        let fenced = elsewhere.map_or(u64::MAX, |home| home.timeline.fenced());
         // A vacant cache can be bound at any time, but it gets memory only from the free list.
         if !state.still_has(home.as_ref()) {
             return Loan { cache, home, ranges: Vec::new() };
