@@ -58,12 +58,6 @@ mod bias {
 /// Loom reports any two accesses to the cell that the lock has not ordered.
 struct Count(Cell<u32>);
 
-impl Default for Count {
-    fn default() -> Self {
-        Self(Cell::new(0))
-    }
-}
-
 impl Count {
     fn increment(&self) {
         self.0.set(self.0.get() + 1);
@@ -74,7 +68,7 @@ type Lock = Arc<SpinLock<Count>>;
 
 /// A lock that is biased to this thread.
 fn biasing() -> Lock {
-    let lock = Lock::default();
+    let lock = Arc::new(SpinLock::new(Count(Cell::new(0))));
     (0..2).for_each(|_| drop(lock.lock()));
     let guard = lock.lock();
     assert_ne!(bias::mine().unwrap().inside.load(Ordering::Relaxed), 0, "it took the latch");
@@ -137,5 +131,21 @@ fn an_owner_that_holds_two_locks() {
         drop(held);
         other.join().unwrap();
         assert_eq!([outer, inner].map(|lock| lock.lock().0.get()), [2, 2]);
+    });
+}
+
+#[test]
+fn waits_for_the_latch_are_counted_up_to_the_bound() {
+    model(|| {
+        let (lock, waits) = (biasing(), Arc::new(AtomicUsize::new(0)));
+        let contend = {
+            let (lock, waits) = (lock.clone(), waits.clone());
+            move || (0..2).for_each(|_| lock.lock_counting(&waits, 1).increment())
+        };
+        let other = thread::spawn(contend);
+        (0..2).for_each(|_| lock.lock().increment());
+        other.join().unwrap();
+        assert_eq!(lock.lock().0.get(), 4);
+        assert!(waits.load(Ordering::Relaxed) <= 1);
     });
 }
