@@ -180,6 +180,8 @@ pub(crate) fn is_sweep_due(caches: usize, after_last_sweep: usize) -> bool {
 
 /// How long `trim` gives queued work to finish, and a request gives a thread to fence its stream.
 pub(crate) const TRIM_GRACE: Duration = Duration::from_millis(50);
+/// Long enough for a fence on an idle stream to pass.
+pub(crate) const GENTLE_GRACE: Duration = Duration::from_micros(500);
 /// A segment cannot move, so a request that needs one back gives its work this long to finish.
 pub(crate) const SEGMENT_GRACE: Duration = Duration::from_secs(1);
 /// A program on plain cudarc gets freed memory back whatever is still queued, so a request to a global

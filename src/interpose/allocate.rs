@@ -2,7 +2,7 @@
 
 use super::abi::{Answer, Pointer, SUCCESS, is_default};
 use super::contexts::{Opened, Owner};
-use super::default_pool::DefaultPool;
+use super::default_pool::{self, DefaultPool};
 use super::index::{self, Host, HostBlock, Memory};
 use super::options::Options;
 use super::pinning::{Pinnable, drop_spares};
@@ -54,7 +54,10 @@ pub(super) fn pitched(
 }
 
 pub(super) fn ordered(out: Pointer<usize>, len: usize, stream: Handle) -> Answer {
-    Options::get().filter(|options| options.host_only.is_none() && !may_be_capturing(stream))?;
+    Options::get().filter(|options| options.host_only.is_none())?;
+    if may_be_capturing(stream) {
+        return default_pool::on_graph_allocates();
+    }
     let (owner, kept) = match is_default(stream) {
         true => (Owner::current()?, None),
         false => streams::keep(stream).map(|(owner, kept)| (owner, Some(kept)))?,
@@ -74,7 +77,7 @@ pub(super) fn host(out: Pointer<usize>, len: usize, flags: u32) -> Answer {
     let (options, owner) =
         (Options::get().filter(|_| flags & !HOST_FLAGS == 0)?, Owner::current()?);
     serve(out, len, owner, Count::PinnedBlocks, |&Opened { pool, .. }| {
-        let (address, block) = if options.pin_on_use && may_start_pageable(len, flags) {
+        let (address, block) = if options.pin_on_use && len >= WORTH_LEAVING_PAGEABLE {
             Pinnable::new(owner, pool, len)
                 .map(|block| (block.address(), HostBlock::OnUse(block)))?
         } else {
@@ -85,14 +88,9 @@ pub(super) fn host(out: Pointer<usize>, len: usize, flags: u32) -> Answer {
             (block.address(), HostBlock::Pinned(block))
         };
         Count::PinnedBytes.add(len);
-        may_start_pageable(len, flags).then(|| Count::SparableBytes.add(len));
+        (len >= WORTH_LEAVING_PAGEABLE).then(|| Count::SparableBytes.add(len));
         Ok((address, Memory::Host(Host { block, flags, is_named: false })))
     })
-}
-
-/// Mapped memory is for kernels, which name it to nobody.
-pub(super) fn may_start_pageable(len: usize, flags: u32) -> bool {
-    len >= WORTH_LEAVING_PAGEABLE && flags & DEVICE_MAP == 0
 }
 
 #[inline]

@@ -2,6 +2,7 @@
 
 use super::abi::{Answer, Call, SUCCESS, Status};
 use super::contexts::Owner;
+use super::default_pool::on_graph_captured;
 use super::library::api;
 use crate::backend::RawStream;
 use crate::backend::cuda::{Handle, change_captures, may_be_capturing, unless_capturing};
@@ -38,6 +39,9 @@ pub(super) fn end(call: &Call<impl Fn() -> Status>, stream: Handle) -> Answer {
     let (stream, status) = (name(call.stream(stream)), change_captures(|| (call.forward(), 0)));
     if !may_be_capturing(stream.handle) {
         forget(|(origin, _)| *origin == stream);
+        Owner::of_stream(stream.handle)
+            .filter(|_| status == SUCCESS)
+            .inspect(|it| on_graph_captured(it));
     }
     Some(status)
 }

@@ -1,10 +1,10 @@
 //! The calls that name host memory to the GPU.
 
 use super::abi::{Answer, Pointer};
-use super::allocate::may_start_pageable;
 use super::index::{self, Entry, HostBlock, Memory};
 use super::options::Options;
 use super::tally::Count;
+use crate::policy::WORTH_LEAVING_PAGEABLE;
 
 const HOST_MEMORY: usize = 1;
 
@@ -27,7 +27,7 @@ pub(super) fn on_named(entry: &mut Entry) {
     let Memory::Host(host) = &mut entry.memory else { return };
     if !std::mem::replace(&mut host.is_named, true) {
         Count::NamedBytes.add(entry.len);
-        may_start_pageable(entry.len, host.flags).then(|| Count::SparableBytes.remove(entry.len));
+        (entry.len >= WORTH_LEAVING_PAGEABLE).then(|| Count::SparableBytes.remove(entry.len));
     }
     if let HostBlock::OnUse(block) = &mut host.block
         && !block.is_pinned()

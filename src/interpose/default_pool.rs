@@ -18,6 +18,8 @@ const USED_HIGH: u32 = 8;
 
 /// Whether the program has ever given a device another pool than its default one.
 static WAS_REPLACED: AtomicBool = AtomicBool::new(false);
+/// Whether a capture has allocated since the last one ended.
+static GRAPH_ALLOCATES: AtomicBool = AtomicBool::new(false);
 static FIGURES: GrowingList<(c_int, DefaultPool)> = GrowingList::new();
 
 /// One device's. Its blocks outlast a reset, so it belongs to no context.
@@ -80,6 +82,20 @@ fn device_of(pool: Handle) -> Option<c_int> {
     let live = contexts::live().into_iter().map(|owner| owner.context.device);
     live.chain(FIGURES.iter().map(|(device, _)| *device))
         .find(|&device| handle(device) == Some(pool))
+}
+
+pub(super) fn on_graph_allocates() -> Answer {
+    GRAPH_ALLOCATES.store(true, Relaxed);
+    None
+}
+
+/// The driver is about to take memory of its own for a graph, and its pool would have made room by then.
+pub(super) fn on_graph_captured(owner: &Owner) {
+    if let Some(opened) = owner.opened().filter(|_| GRAPH_ALLOCATES.swap(false, Relaxed)) {
+        let (store, kept) =
+            (opened.pool.device_store(), DefaultPool::of(owner.context.device).idle());
+        _ = store.trim_gently(if kept == 0 { 0 } else { store.usage().live_bytes + kept });
+    }
 }
 
 pub(super) fn on_replaced() -> Answer {

@@ -6,6 +6,7 @@ use std::ptr::NonNull;
 
 use super::abi::{Answer, Call, Pointer, Status};
 use super::copies::{BatchOp, Copy2d, Copy3d};
+use super::fills::{Fill, fill, line};
 use super::ipc::IpcHandle;
 use super::library::Original;
 use super::lookup::{self, Address, Dlsym, Hook};
@@ -121,14 +122,28 @@ macro_rules! __entry_points {
         cuGraphAddMemcpyNode(out, graph, nodes, count, copy: Pointer<Copy3d>, context) => copies::name_3d(copy);
         cuGraphMemcpyNodeSetParams(node, copy: Pointer<Copy3d>) => copies::name_3d(copy);
         cuGraphExecMemcpyNodeSetParams(graph, node, copy: Pointer<Copy3d>, context) => copies::name_3d(copy);
-        cuMemsetD8_v2 | cuMemsetD8_v2_ptds(to, value, len) => copies::name([to]);
-        cuMemsetD8Async | cuMemsetD8Async_ptsz(to, value, len, stream) => copies::name([to]);
-        cuMemsetD16_v2 | cuMemsetD16_v2_ptds(to, value, len) => copies::name([to]);
-        cuMemsetD16Async | cuMemsetD16Async_ptsz(to, value, len, stream) => copies::name([to]);
-        cuMemsetD32_v2 | cuMemsetD32_v2_ptds(to, value, len) => copies::name([to]);
-        cuMemsetD32Async | cuMemsetD32Async_ptsz(to, value, len, stream) => copies::name([to]);
-        cuMemsetD2D8_v2 | cuMemsetD2D8_v2_ptds(to, pitch, value, width, height) => copies::name([to]);
-        cuMemsetD2D8Async | cuMemsetD2D8Async_ptsz(to, pitch, value, width, height, stream) => copies::name([to]);
+
+        cuMemsetD8_v2 | cuMemsetD8_v2_ptds(to, value: u8, len) => fill(call, line(to, value, len), None);
+        cuMemsetD8Async | cuMemsetD8Async_ptsz(to, value: u8, len, stream)
+            => fill(call, line(to, value, len), Some(stream));
+        cuMemsetD2D8_v2 | cuMemsetD2D8_v2_ptds(to, pitch, value: u8, width, height)
+            => fill(call, Fill { to, pitch, value, width, height }, None);
+        cuMemsetD2D8Async | cuMemsetD2D8Async_ptsz(to, pitch, value: u8, width, height, stream)
+            => fill(call, Fill { to, pitch, value, width, height }, Some(stream));
+        cuMemsetD16_v2 | cuMemsetD16_v2_ptds(to, value: u16, len) => fill(call, line(to, value, len), None);
+        cuMemsetD16Async | cuMemsetD16Async_ptsz(to, value: u16, len, stream)
+            => fill(call, line(to, value, len), Some(stream));
+        cuMemsetD2D16_v2 | cuMemsetD2D16_v2_ptds(to, pitch, value: u16, width, height)
+            => fill(call, Fill { to, pitch, value, width, height }, None);
+        cuMemsetD2D16Async | cuMemsetD2D16Async_ptsz(to, pitch, value: u16, width, height, stream)
+            => fill(call, Fill { to, pitch, value, width, height }, Some(stream));
+        cuMemsetD32_v2 | cuMemsetD32_v2_ptds(to, value: u32, len) => fill(call, line(to, value, len), None);
+        cuMemsetD32Async | cuMemsetD32Async_ptsz(to, value: u32, len, stream)
+            => fill(call, line(to, value, len), Some(stream));
+        cuMemsetD2D32_v2 | cuMemsetD2D32_v2_ptds(to, pitch, value: u32, width, height)
+            => fill(call, Fill { to, pitch, value, width, height }, None);
+        cuMemsetD2D32Async | cuMemsetD2D32Async_ptsz(to, pitch, value: u32, width, height, stream)
+            => fill(call, Fill { to, pitch, value, width, height }, Some(stream));
 
         cuMemCreate(out, len, properties, flags);
         cuMemAllocManaged(out, len, flags);

@@ -67,7 +67,8 @@ pub(super) fn host(address: usize) -> Answer {
 
 /// `cuMemFreeAsync`.
 pub(super) fn ordered(address: usize, stream: Handle) -> Answer {
-    if is_default(stream) && api().is_some_and(|api| api.current_context() == Ok(0)) {
+    let current = is_default(stream).then(|| api()?.current_context().ok()).flatten();
+    if current == Some(0) {
         return index::visit(address, |_, _| code::INVALID_CONTEXT);
     }
     free(address, is_on_device, |Entry { memory, owner, len, .. }| {
@@ -77,14 +78,11 @@ pub(super) fn ordered(address: usize, stream: Handle) -> Answer {
             _ => unreachable!("it is on the device"),
         };
         home.inspect(|_| DefaultPool::of(owner.context.device).on_free(len));
-        let is_current = || Owner::current().is_some_and(|current| std::ptr::eq(current, owner));
+        let is_at_home =
+            home == Some(stream) && current.is_none_or(|it| it == owner.context.handle);
         let is_capturing = may_be_capturing(stream);
         let has_ended = owner.context.was_reset();
-        if home == Some(stream)
-            && !has_ended
-            && !is_capturing
-            && (!is_default(stream) || is_current())
-        {
+        if is_at_home && !has_ended && !is_capturing {
             return Ok(());
         }
         let Some(stream) = streams::borrow(stream).filter(|_| !has_ended) else {
@@ -117,7 +115,7 @@ fn free(
         return Some(SUCCESS);
     }
     let outcome = Count::NanosInCalls.timing(|| release(entry));
-    owner.context.was_reset().then(|| endings::retire(owner));
+    owner.context.is_destroyed().then(|| endings::retire(owner));
     answer(outcome)
 }
 

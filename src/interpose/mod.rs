@@ -16,6 +16,7 @@ mod endings;
 #[expect(non_snake_case, reason = "the names are the driver's")]
 pub mod entry_points;
 mod export;
+mod fills;
 mod free;
 mod import;
 mod index;

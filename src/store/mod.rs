@@ -309,6 +309,11 @@ impl Store {
         trim::to(self.tiers(), target)
     }
 
+    /// The same for what is idle already. It holds up neither the caller nor a stream.
+    pub(crate) fn trim_gently(&self, target: usize) -> Result<usize> {
+        trim::gently(self.tiers(), target)
+    }
+
     /// For a store whose context has ended. Once no block is left, its addresses go back too.
     pub(crate) fn retire(&self) {
         _ = self.trim_to(0);

@@ -1,6 +1,8 @@
 //! Giving memory back to the driver: on request, for a new limit, or because it has long been idle.
 #![forbid(unsafe_code)]
 
+use std::time::Duration;
+
 use bytesize::ByteSize;
 
 use super::reclaim;
@@ -10,16 +12,25 @@ use crate::cache::Cache;
 use crate::error::{Error, Result};
 use crate::heap::Backing;
 use crate::order::{CLEAN, Need};
-use crate::policy::{BASE_PAGE, SEGMENT_GRACE, TRIM_GRACE};
+use crate::policy::{BASE_PAGE, GENTLE_GRACE, SEGMENT_GRACE, TRIM_GRACE};
 use crate::sync::{Backoff, Ordering};
 
 /// Returns idle memory until at most `target` is reserved, and says how much. Queued work gets a moment to
 /// finish.
 pub(super) fn to(tiers: &Tiers, target: usize) -> Result<usize> {
-    let (mut released, mut backoff) = (0, Backoff::new(TRIM_GRACE));
+    within(tiers, target, TRIM_GRACE, Need::Pressure)
+}
+
+/// The same where nobody asked for it: it takes only what has finished, and makes no stream wait.
+pub(super) fn gently(tiers: &Tiers, target: usize) -> Result<usize> {
+    within(tiers, target, GENTLE_GRACE, Need::AvoidGrowth)
+}
+
+fn within(tiers: &Tiers, target: usize, grace: Duration, need: Need) -> Result<usize> {
+    let (mut released, mut backoff) = (0, Backoff::new(grace));
     loop {
         let mut backing = tiers.heap.backing();
-        let is_waiting = pass(tiers, &mut backing, target)?;
+        let is_waiting = pass(tiers, &mut backing, target, need)?;
         released += backing.released();
         drop(backing);
         if !is_waiting || target > 0 && tiers.heap.reserved() <= target || !backoff.pause() {
@@ -30,15 +41,15 @@ pub(super) fn to(tiers: &Tiers, target: usize) -> Result<usize> {
 
 /// Returns what is idle now, and says whether more is waiting for work to end.
 pub(super) fn once(tiers: &Tiers) -> Result<bool> {
-    pass(tiers, &mut tiers.heap.backing(), 0)
+    pass(tiers, &mut tiers.heap.backing(), 0, Need::Pressure)
 }
 
-fn pass(tiers: &Tiers, backing: &mut Backing, target: usize) -> Result<bool> {
+fn pass(tiers: &Tiers, backing: &mut Backing, target: usize, need: Need) -> Result<bool> {
     if target > 0 && tiers.heap.reserved() <= target {
         return Ok(false);
     }
     let _polling = about_to_poll();
-    let is_waiting = reclaim::all(tiers, backing, Need::Pressure);
+    let is_waiting = reclaim::all(tiers, backing, need);
     tiers.caches.retire(|_| true);
     let is_closing = tiers.is_closing.load(Ordering::Relaxed);
     let trimmed = if is_closing { backing.release_idle() } else { backing.trim_to(target) };
@@ -52,7 +63,7 @@ pub(super) fn set_limit(tiers: &Tiers, bytes: usize) -> Result<()> {
         let mut backing = tiers.heap.backing();
         backing.settle();
         let live: usize = tiers.caches.iter().map(|cache| cache.lock().live_bytes()).sum();
-        let is_waiting = live <= bytes && pass(tiers, &mut backing, bytes)?;
+        let is_waiting = live <= bytes && pass(tiers, &mut backing, bytes, Need::Pressure)?;
         if backing.set_limit(bytes) {
             tiers.shared.queue.on_free();
             return Ok(());

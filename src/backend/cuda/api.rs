@@ -157,6 +157,8 @@ entry_points! {
     cuEventQuery(event: Handle);
     cuStreamWaitEvent(stream: Handle, event: Handle, flags: c_uint);
     cuMemsetD8Async(address: Handle, value: u8, len: usize, stream: Handle);
+    cuMemsetD16Async(address: Handle, value: u16, len: usize, stream: Handle);
+    cuMemsetD32Async(address: Handle, value: u32, len: usize, stream: Handle);
     cuMemcpyAsync(to: Handle, from: Handle, len: usize, stream: Handle);
     cuMemcpyPeerAsync(
         to: Handle, to_context: Handle, from: Handle, from_context: Handle, len: usize, stream: Handle

@@ -68,10 +68,15 @@ impl Context {
     /// next context.
     #[inline]
     pub(crate) fn was_reset(&self) -> bool {
-        self.is_destroyed.load(Ordering::Acquire)
+        self.is_destroyed()
             || self.id.is_some()
                 && self.api.check_usable().is_ok()
                 && self.api.context_id(self.handle) != self.id
+    }
+
+    #[inline]
+    pub(crate) fn is_destroyed(&self) -> bool {
+        self.is_destroyed.load(Ordering::Acquire)
     }
 
     pub(crate) fn on_destroyed(&self) {
@@ -80,7 +85,7 @@ impl Context {
 
     /// Pages can be given back with no context current.
     pub(crate) fn enter(&self) -> Result<Entered> {
-        match self.is_destroyed.load(Ordering::Acquire) {
+        match self.is_destroyed() {
             true => self.api.relax(),
             false => self.api.enter(self.handle),
         }
