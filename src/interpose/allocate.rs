@@ -102,7 +102,6 @@ fn serve(
     allocate: impl FnOnce(&'static Opened) -> Result<(usize, Memory)>,
 ) -> Answer {
     out.present().filter(|_| (1..=isize::MAX as usize).contains(&len))?;
-    // The context before it may have ended by a call that is not one of the entry points.
     let opened = owner.opened().or_else(|| owner.open().inspect(|_| endings::clear_up()))?;
     match Count::NanosInCalls.timing(|| allocate(opened)) {
         Ok((address, memory)) => {

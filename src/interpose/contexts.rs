@@ -83,7 +83,7 @@ impl Owner {
         if let Some(owner) = Self::find(handle) {
             return Some(owner);
         }
-        let context = Context::new(api, handle, ordinal as i32, ordinal, ());
+        let context = Context::watched(api, handle, ordinal);
         let (cuda, (opened, visitors, captures, attached)) =
             (Cuda::on(context.clone()).ok()?, Default::default());
         let new =
@@ -199,16 +199,18 @@ pub(super) fn pools() -> Vec<&'static Pool> {
     POOLS.lock().clone()
 }
 
-/// The program has destroyed the context with this handle.
-pub(super) fn on_destroyed(handle: Handle) {
-    let owners = LIVE.read();
-    owners.iter().filter(|it| it.context.handle == handle).for_each(|it| it.context.on_destroyed());
+/// The program has destroyed the context with this handle, or with none may have ended a primary one.
+pub(super) fn on_ended(destroyed: Option<Handle>) {
+    for Owner { context, .. } in LIVE.read().iter() {
+        match destroyed {
+            Some(handle) if handle == context.handle => context.on_destroyed(),
+            Some(_) => {}
+            None => _ = context.look_for_reset(),
+        }
+    }
 }
 
 /// Forgets the contexts that have ended since the last call, and returns them.
 pub(super) fn take_ended() -> Vec<&'static Owner> {
-    let mut owners = LIVE.write();
-    let ended: Vec<_> = owners.extract_if(.., |owner| owner.context.was_reset()).collect();
-    ended.iter().for_each(|owner| owner.context.on_destroyed());
-    ended
+    LIVE.write().extract_if(.., |owner| owner.context.was_reset()).collect()
 }

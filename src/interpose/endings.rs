@@ -43,7 +43,11 @@ fn wait_and_trim() -> bool {
 /// A context that never allocates can still use the memory of others.
 pub(super) fn start(call: &Call<impl Fn() -> Status>, context: Pointer<Handle>) -> Answer {
     let status = forward_making_room(call);
-    (status == SUCCESS).then(|| context.get().map(Owner::of));
+    if status == SUCCESS {
+        // The handle may be that of a context which ended by a call that is not one of the entry points.
+        contexts::on_ended(None);
+        context.get().map(Owner::of);
+    }
     Some(status)
 }
 
@@ -85,7 +89,7 @@ pub(super) fn detach(call: &Call<impl Fn() -> Status>, context: Handle) -> Answe
 
 /// A call that ends the context `destroyed`, or that may end a primary one.
 pub(super) fn end(call: &Call<impl Fn() -> Status>, destroyed: Option<Handle>) -> Answer {
-    let end = || call.then(|| destroyed.into_iter().for_each(contexts::on_destroyed));
+    let end = || call.then(|| contexts::on_ended(destroyed));
     call.inside.take();
     // The pool itself has let go of the context, and holds locks that clearing up would need.
     if Inside::is_now() {

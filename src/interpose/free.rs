@@ -115,7 +115,7 @@ fn free(
         return Some(SUCCESS);
     }
     let outcome = Count::NanosInCalls.timing(|| release(entry));
-    owner.context.is_destroyed().then(|| endings::retire(owner));
+    owner.context.was_reset().then(|| endings::retire(owner));
     answer(outcome)
 }
 

@@ -16,6 +16,8 @@ pub(crate) struct Context {
     id: Option<u64>,
     /// Once it is set, the handle must not reach the driver.
     is_destroyed: AtomicBool,
+    /// Whether the pool is told when the context ends, and so need not keep asking.
+    is_watched: bool,
     /// `None` only while dropping.
     owner: Option<Box<dyn Send + Sync>>,
 }
@@ -39,8 +41,16 @@ impl Context {
             ordinal,
             id: api.context_id(handle),
             is_destroyed: false.into(),
+            is_watched: false,
             owner: Some(Box::new(owner)),
         })
+    }
+
+    /// A context of the program's, which may end at any call that the interposer sees.
+    pub(crate) fn watched(api: &'static Api, handle: Handle, ordinal: usize) -> Arc<Self> {
+        let mut new = Self::new(api, handle, ordinal as c_int, ordinal, ());
+        Arc::get_mut(&mut new).expect("it is new").is_watched = true;
+        new
     }
 
     /// A device's primary context, which is made if nobody has it.
@@ -68,15 +78,20 @@ impl Context {
     /// next context.
     #[inline]
     pub(crate) fn was_reset(&self) -> bool {
-        self.is_destroyed()
-            || self.id.is_some()
-                && self.api.check_usable().is_ok()
-                && self.api.context_id(self.handle) != self.id
+        self.is_destroyed.load(Ordering::Acquire) || !self.is_watched && self.has_new_id()
     }
 
     #[inline]
-    pub(crate) fn is_destroyed(&self) -> bool {
-        self.is_destroyed.load(Ordering::Acquire)
+    fn has_new_id(&self) -> bool {
+        self.id.is_some()
+            && self.api.check_usable().is_ok()
+            && self.api.context_id(self.handle) != self.id
+    }
+
+    /// For a watched context, after a call that may have reset it. Returns whether it has ended.
+    pub(crate) fn look_for_reset(&self) -> bool {
+        (!self.was_reset() && self.has_new_id()).then(|| self.on_destroyed());
+        self.was_reset()
     }
 
     pub(crate) fn on_destroyed(&self) {
@@ -85,7 +100,7 @@ impl Context {
 
     /// Pages can be given back with no context current.
     pub(crate) fn enter(&self) -> Result<Entered> {
-        match self.is_destroyed() {
+        match self.is_destroyed.load(Ordering::Acquire) {
             true => self.api.relax(),
             false => self.api.enter(self.handle),
         }
