@@ -28,6 +28,7 @@ Flags = tuple[str, ...] | None
 PLAIN: Flags = None
 DEFAULT: Flags = ()
 NO_WAIT: Flags = ("--no-wait",)
+PIN_ON_USE: Flags = ("--pin-on-use",)
 
 
 def modes(*chosen: Flags) -> pytest.MarkDecorator:

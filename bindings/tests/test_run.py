@@ -1,10 +1,13 @@
 """Correct CUDA programs stay correct under `stratapool run`."""
 
+import functools
+
 import pytest
 from launching import (
     DEFAULT,
     NO_WAIT,
     ON_GPU,
+    PIN_ON_USE,
     PLAIN,
     Served,
     check,
@@ -68,7 +71,7 @@ def test_a_wrong_free_is_refused_and_harms_nothing(flags):
     check(flags, "frees", "mistakes", served=Served(4, 2, 2), misuse=True)
 
 
-@modes(PLAIN, DEFAULT, NO_WAIT, SEGMENTS, ("--pin-on-use",), ("--pass-through",))
+@modes(PLAIN, DEFAULT, NO_WAIT, SEGMENTS, PIN_ON_USE, ("--pass-through",))
 def test_threads_allocate_and_free_together(flags):
     check(flags, "frees", "on_many_threads", served=Served(200, 200, 200))
 
@@ -111,6 +114,23 @@ def test_explicit_pools_stay_the_drivers(flags):
 )
 def test_queries_are_answered_as_for_the_drivers_memory(flags, case):
     check(flags, "queries", case)
+
+
+@modes(PLAIN, DEFAULT, SEGMENTS, PIN_ON_USE)
+@pytest.mark.parametrize("case", ["blocking_fills", "queued_fills", "captured_fills"])
+def test_a_memset_spans_pinned_pages(flags, case):
+    check(flags, "host_side", case)
+
+
+@functools.cache
+def other_uses(flags) -> list[str]:
+    return check(flags, "host_side", "other_uses").stdout.splitlines()
+
+
+@modes(DEFAULT, SEGMENTS, PIN_ON_USE)
+def test_other_uses_span_pinned_pages(flags):
+    assert "copy, pinned to device: status 0" in other_uses(PLAIN)
+    assert other_uses(flags) == other_uses(PLAIN)
 
 
 @every_mode

@@ -4,6 +4,7 @@ import pytest
 from launching import (
     DEFAULT,
     NO_WAIT,
+    PIN_ON_USE,
     PLAIN,
     Served,
     check,
@@ -14,8 +15,6 @@ from launching import (
     modes,
     program,
 )
-
-PIN_ON_USE = ("--pin-on-use",)
 
 
 def idle_seconds(flags) -> float:

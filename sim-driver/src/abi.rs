@@ -76,6 +76,18 @@ impl<T> Out<'_, T> {
     pub fn offer(self, value: T) {
         _ = self.set(value);
     }
+
+    pub fn is_null(&self) -> bool {
+        self.0.is_none()
+    }
+}
+
+impl Out<'_, usize> {
+    /// For the address of an allocation, which is 0 if that has failed.
+    pub fn set_or_zero(self, address: Result<usize>) -> Result {
+        self.set(*address.as_ref().unwrap_or(&0))?;
+        address.map(drop)
+    }
 }
 
 /// A C string that the program passes.

@@ -54,6 +54,14 @@ impl Locked {
         Ok(self)
     }
 
+    /// What the blocking form of a copy or a fill does after it has queued its work.
+    pub fn wait_for_null_stream(mut self) -> Result {
+        let stream = self.stream(0)?;
+        let mark = self.submit(stream, None)?;
+        let end = self.positions(&[mark])?;
+        self.wait(&end).map(drop)
+    }
+
     fn run_for_host(&mut self, ends: &[Position]) -> Result<bool> {
         self.controls.host_waits.store(true, Relaxed);
         let outcome = self.run(ends);

@@ -29,6 +29,7 @@ statuses! {
     INVALID_DEVICE = 101, c"no device has this ordinal";
     INVALID_IMAGE = 200, c"the image is not PTX";
     INVALID_CONTEXT = 201, c"no context is current";
+    PEER_ACCESS_UNSUPPORTED = 217, c"these devices cannot be peers";
     OPERATING_SYSTEM = 304, c"a call to the system failed";
     INVALID_HANDLE = 400, c"invalid handle";
     ILLEGAL_STATE = 401, c"the object is in the wrong state";

@@ -3,6 +3,7 @@
 use std::ptr::with_exposed_provenance_mut;
 use std::sync::Arc;
 
+use bytemuck::{NoUninit, bytes_of};
 use stratapool::__sim::{Mark, Work, table_of};
 use stratapool::SimMemory;
 
@@ -27,6 +28,12 @@ pub struct Rows {
     pub context: Option<usize>,
 }
 
+impl Rows {
+    fn end(self, shape: Shape) -> usize {
+        self.address + (shape.height - 1) * self.pitch + shape.width
+    }
+}
+
 /// Rows, and the device that reaches them. Pageable memory has none.
 #[derive(Clone, Copy)]
 struct Side {
@@ -40,8 +47,7 @@ impl Side {
         require(rows.address != 0 && rows.pitch >= shape.width, INVALID_VALUE)?;
         let mut context = rows.context.unwrap_or(context);
         if let Some((start, segment)) = driver.segment_at(rows.address) {
-            let end = rows.address + (shape.height - 1) * rows.pitch + shape.width;
-            require(end <= start + segment.len, INVALID_VALUE)?;
+            require(rows.end(shape) <= start + segment.len, INVALID_VALUE)?;
             context = segment.context;
         }
         Ok(Self { rows, device: (!driver.is_pageable(rows.address)).then(|| device_of(context)) })
@@ -110,17 +116,37 @@ pub fn copy(to: Rows, from: Rows, shape: Shape, stream: usize) -> Result {
     }
 }
 
-pub fn fill(to: Rows, value: u8, shape: Shape, stream: usize) -> Result {
+/// Queues a fill of rows whose width is counted in elements.
+pub fn fill<T: NoUninit>(to: Rows, value: T, shape: Shape, stream: usize) -> Result {
     let mut driver = driver()?;
     let stream = driver.stream(stream)?;
     if shape.width == 0 || shape.height == 0 {
         return Ok(());
     }
+    let (element, size) = (bytes_of(&value).to_vec(), size_of::<T>());
+    let shape = Shape { width: shape.width * size, ..shape };
+    require(to.address.is_multiple_of(size) && to.pitch.is_multiple_of(size), INVALID_VALUE)?;
     Side::of(&mut driver, to, shape, stream.context)?.device.ok_or(INVALID_VALUE)?;
+    // The real driver refuses a fill that runs from one mapped host page into the next.
+    if let Some((start, mapping)) = driver.mapping_at(to.address) {
+        let is_on_host = driver.pages.all[&mapping.page].host.is_some();
+        require(!is_on_host || to.end(shape) <= start + mapping.len, INVALID_VALUE)?;
+    }
     let work = move |memory: &mut SimMemory| {
         for y in 0..shape.height {
-            memory.fill((to.address + y * to.pitch) as u64, shape.width, value);
+            fill_row(memory, to.address + y * to.pitch, shape.width, &element);
         }
     };
     driver.submit(stream, Some(Work::Run(Arc::new(work)))).map(drop)
+}
+
+fn fill_row(memory: &mut SimMemory, address: usize, len: usize, element: &[u8]) {
+    // The machine's own fill spends no RAM on zeros.
+    if element.iter().all(|&byte| byte == element[0]) {
+        return memory.fill(address as u64, len, element[0]);
+    }
+    let piece = element.repeat(len.min(PIECE) / element.len());
+    for x in (0..len).step_by(PIECE) {
+        memory.write((address + x) as u64, &piece[..PIECE.min(len - x)]);
+    }
 }

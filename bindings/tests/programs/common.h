@@ -177,6 +177,17 @@ static inline void use_each_kind(void) {
   OK(cuMemFreeHost(host));
 }
 
+static inline void end_and_launch(CUstream stream) {
+  CUgraph graph;
+  CUgraphExec executable;
+  OK(cuStreamEndCapture(stream, &graph));
+  OK(cuGraphInstantiateWithFlags(&executable, graph, 0));
+  OK(cuGraphLaunch(executable, stream));
+  OK(cuStreamSynchronize(stream));
+  OK(cuGraphExecDestroy(executable));
+  OK(cuGraphDestroy(graph));
+}
+
 static inline CUmemoryPool default_pool(void) {
   CUmemoryPool pool;
   OK(cuDeviceGetDefaultMemPool(&pool, 0));

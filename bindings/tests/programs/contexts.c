@@ -17,10 +17,10 @@ static CUdeviceptr leave_a_mess(void) {
 static void reset(void) {
   enter(0);
   for (int round = 0; round < 2; round++) {
-    CUdeviceptr old = leave_a_mess();
+    CUdeviceptr old = leave_a_mess(), start;
     OK(cuDevicePrimaryCtxReset(0));
     enter(0);
-    EXPECT(cuMemGetAddressRange(NULL, NULL, old) != CUDA_SUCCESS);
+    EXPECT(cuMemGetAddressRange(&start, NULL, old) != CUDA_SUCCESS);
     EXPECT(!driver_knows(old + SIZE / 2));
   }
   use_each_kind();

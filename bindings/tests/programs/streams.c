@@ -121,17 +121,6 @@ static void mixed_frees(void) {
   check_late_read();
 }
 
-static void end_and_launch(CUstream stream) {
-  CUgraph graph;
-  CUgraphExec executable;
-  OK(cuStreamEndCapture(stream, &graph));
-  OK(cuGraphInstantiateWithFlags(&executable, graph, 0));
-  OK(cuGraphLaunch(executable, stream));
-  OK(cuStreamSynchronize(stream));
-  OK(cuGraphExecDestroy(executable));
-  OK(cuGraphDestroy(graph));
-}
-
 static void allocation_in_capture(void) {
   start();
   CUstream stream = new_stream();

@@ -2,6 +2,7 @@
 
 use stratapool::Residency;
 
+use super::devices::allows_peers;
 use crate::abi::{Out, entry_points};
 use crate::driver::{Driver, Locked, device_of, driver, new_context};
 use crate::objects::{Context, SegmentKind};
@@ -218,6 +219,7 @@ entry_points! {
         let mut driver = driver()?;
         let (user, owner) = (device_of(driver.context()?), device_of(named(&mut driver, peer)?));
         require(user != owner, INVALID_DEVICE)?;
+        require(allows_peers(), PEER_ACCESS_UNSUPPORTED)?;
         let is_new = driver.machine.table().segment_peers.insert((owner, user));
         require(is_new, PEER_ACCESS_ALREADY_ENABLED)
     }

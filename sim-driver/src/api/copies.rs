@@ -1,9 +1,9 @@
-//! The many names of a copy and of a fill. An address alone says what kind of memory it is.
+//! The many names of a copy. An address alone says what kind of memory it is.
 
 use crate::abi::entry_points;
 use crate::driver::driver;
 use crate::status::{INVALID_VALUE, NOT_SUPPORTED, Result};
-use crate::transfer::{Rows, Shape, copy, fill};
+use crate::transfer::{Rows, Shape, copy};
 
 /// `CUDA_MEMCPY2D`.
 #[repr(C)]
@@ -49,11 +49,7 @@ fn copy_line(to: usize, from: usize, len: usize, stream: usize) -> Result {
 
 fn copy_and_wait(to: usize, from: usize, len: usize) -> Result {
     copy_line(to, from, len, 0)?;
-    let mut driver = driver()?;
-    let stream = driver.stream(0)?;
-    let mark = driver.submit(stream, None)?;
-    let end = driver.positions(&[mark])?;
-    driver.wait(&end).map(drop)
+    driver()?.wait_for_null_stream()
 }
 
 entry_points! {
@@ -107,22 +103,8 @@ entry_points! {
         copy_and_wait(to, from, len)
     }
 
-    /// The host does not wait for a copy within device memory, or for a fill of it.
+    /// The host does not wait for a copy within device memory.
     fn cuMemcpyDtoD_v2 | cuMemcpyDtoD_v2_ptds(to: usize, from: usize, len: usize) {
         copy_line(to, from, len, 0)
-    }
-
-    fn cuMemsetD8_v2 | cuMemsetD8_v2_ptds(to: usize, value: u8, len: usize) {
-        fill(line(to, len), value, Shape { width: len, height: 1 }, 0)
-    }
-
-    fn cuMemsetD8Async | cuMemsetD8Async_ptsz(to: usize, value: u8, len: usize, stream: usize) {
-        fill(line(to, len), value, Shape { width: len, height: 1 }, stream)
-    }
-
-    fn cuMemsetD2D8Async | cuMemsetD2D8Async_ptsz(
-        address: usize, pitch: usize, value: u8, width: usize, height: usize, stream: usize,
-    ) {
-        fill(Rows { address, pitch, context: None }, value, Shape { width, height }, stream)
     }
 }

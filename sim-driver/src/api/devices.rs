@@ -37,6 +37,11 @@ fn start() -> Status {
     Status(0)
 }
 
+/// With `SIM_DRIVER_NO_PEERS` set, no device can be a peer of another.
+pub fn allows_peers() -> bool {
+    env::var_os("SIM_DRIVER_NO_PEERS").is_none()
+}
+
 /// An H200's values, by `CUdevice_attribute`. A feature that is not listed is absent.
 fn attribute(which: u32) -> i32 {
     match which {
@@ -101,7 +106,7 @@ entry_points! {
         let mut driver = driver()?;
         driver.device(device)?;
         driver.device(peer)?;
-        possible.set((device != peer).into())
+        possible.set((device != peer && allows_peers()).into())
     }
 
     fn cuMemGetInfo_v2(free: Out<usize>, total: Out<usize>) {

@@ -4,8 +4,8 @@ use std::ffi::{c_char, c_void};
 use std::ptr::null;
 
 use super::{
-    captures, contexts, controls, copies, devices, events, graphs, ipc, launches, pages, pointers,
-    pools, segments, streams,
+    captures, contexts, controls, copies, devices, events, fills, graphs, ipc, launches, pages,
+    pointers, pools, segments, streams,
 };
 use crate::abi::{Entry, Out, Text, entry_points};
 use crate::status::{INVALID_VALUE, NOT_FOUND, Status};
@@ -21,6 +21,7 @@ const CHAPTERS: &[&[Entry]] = &[
     copies::ENTRIES,
     devices::ENTRIES,
     events::ENTRIES,
+    fills::ENTRIES,
     graphs::ENTRIES,
     ipc::ENTRIES,
     launches::ENTRIES,

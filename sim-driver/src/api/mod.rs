@@ -7,6 +7,7 @@ mod controls;
 mod copies;
 mod devices;
 mod events;
+mod fills;
 mod graphs;
 mod ipc;
 mod launches;

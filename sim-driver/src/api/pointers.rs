@@ -118,9 +118,10 @@ fn known(address: usize) -> Result<Facts> {
 }
 
 entry_points! {
+    /// For an address within a mapped page, the real driver gives the start of the page.
     fn cuMemHostGetDevicePointer_v2(on_device: Out<usize>, address: usize, _flags: u32) {
         require(known(address)?.is_pinned, INVALID_VALUE)?;
-        on_device.set(address)
+        on_device.set(driver()?.mapping_at(address).map_or(address, |(start, _)| start))
     }
 
     fn cuMemHostGetFlags(flags: Out<u32>, address: usize) {
@@ -131,8 +132,11 @@ entry_points! {
         flags.set(facts.host_flags | DEVICEMAP)
     }
 
+    /// If it is asked for neither result, it succeeds for any address.
     fn cuMemGetAddressRange_v2(start: Out<usize>, len: Out<usize>, address: usize) {
-        let Facts { mapping, .. } = Facts::of(&*driver()?, address).ok_or(NOT_FOUND)?;
+        let facts = Facts::of(&*driver()?, address);
+        require(facts.is_some() || (start.is_null() && len.is_null()), NOT_FOUND)?;
+        let Facts { mapping, .. } = facts.unwrap_or_default();
         start.offer(mapping.0);
         len.offer(mapping.1);
         Ok(())

@@ -44,7 +44,7 @@ fn allocate(start: Out<usize>, len: usize, pool: Option<usize>, stream: usize) -
     let stream = driver.stream(stream)?;
     let pool = pool.unwrap_or(driver.devices[device_of(stream.context)].current_pool);
     driver.submit(stream, None)?;
-    start.set(if len == 0 { 0 } else { take_block(&mut driver, pool, len)? })?;
+    start.set_or_zero(if len == 0 { Ok(0) } else { take_block(&mut driver, pool, len) })?;
     let now = driver.pool_usage(pool);
     let peak = &mut driver.pools.get(pool)?.peak;
     peak.reserved = peak.reserved.max(now.reserved);

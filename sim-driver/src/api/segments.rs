@@ -19,16 +19,11 @@ fn add(len: usize, kind: SegmentKind, address: Option<usize>, host_flags: u32) -
     driver.add_segment(Segment { host_flags, ..Segment::new(context, len, kind) }, address)
 }
 
-fn allocate_for_cpu(
-    start: Out<usize>,
-    len: usize,
-    kind: fn(Addresses) -> SegmentKind,
-    flags: u32,
-) -> Result {
+fn allocate_for_cpu(len: usize, kind: fn(Addresses) -> SegmentKind, flags: u32) -> Result<usize> {
     let range = Addresses::reserve(len, 1)?;
     let address = range.start;
     range.open(address, len)?;
-    start.set(add(len, kind(range), Some(address), flags)?)
+    add(len, kind(range), Some(address), flags)
 }
 
 /// Waits for the segment's device first, as the real calls do.
@@ -47,7 +42,7 @@ fn free(start: usize, is_its_call: fn(&SegmentKind) -> bool) -> Result {
 
 entry_points! {
     fn cuMemAlloc_v2(start: Out<usize>, len: usize) {
-        start.set(add(len, SegmentKind::Device, None, 0)?)
+        start.set_or_zero(add(len, SegmentKind::Device, None, 0))
     }
 
     fn cuMemAllocPitch_v2(
@@ -56,7 +51,7 @@ entry_points! {
         require([4, 8, 16].contains(&element_bytes), INVALID_VALUE)?;
         let padded = width.checked_next_multiple_of(512).ok_or(OUT_OF_MEMORY)?;
         pitch.set(padded)?;
-        start.set(add(padded.saturating_mul(height), SegmentKind::Device, None, 0)?)
+        start.set_or_zero(add(padded.saturating_mul(height), SegmentKind::Device, None, 0))
     }
 
     fn cuMemFree_v2(start: usize) {
@@ -66,17 +61,17 @@ entry_points! {
 
     fn cuMemHostAlloc(start: Out<usize>, len: usize, flags: u32) {
         require(flags < 8, INVALID_VALUE)?;
-        allocate_for_cpu(start, len, SegmentKind::Host, flags)
+        start.set_or_zero(allocate_for_cpu(len, SegmentKind::Host, flags))
     }
 
     fn cuMemAllocHost_v2(start: Out<usize>, len: usize) {
-        allocate_for_cpu(start, len, SegmentKind::Host, 0)
+        start.set_or_zero(allocate_for_cpu(len, SegmentKind::Host, 0))
     }
 
     /// It stays in the host's memory.
     fn cuMemAllocManaged(start: Out<usize>, len: usize, flags: u32) {
         require(flags == 1 || flags == 2, INVALID_VALUE)?;
-        allocate_for_cpu(start, len, SegmentKind::Managed, 0)
+        start.set_or_zero(allocate_for_cpu(len, SegmentKind::Managed, 0))
     }
 
     fn cuMemFreeHost(start: usize) {
@@ -84,7 +79,8 @@ entry_points! {
     }
 
     fn cuMemHostRegister_v2(start: usize, len: usize, flags: u32) {
-        require(start != 0, INVALID_VALUE)?;
+        let is_allocated = |(_, it): (usize, &Segment)| matches!(it.kind, SegmentKind::Host(_));
+        require(start != 0 && !driver()?.segment_at(start).is_some_and(is_allocated), INVALID_VALUE)?;
         add(len, SegmentKind::Registered, Some(start), flags & 3).map(drop)
     }
 

@@ -59,6 +59,21 @@ fn work_on_a_page_that_is_unmapped_or_not_granted_loses_the_context() {
 
 #[test]
 #[ignore = "needs sim-driver"]
+fn neighbouring_host_pages_do_not_act_as_one_allocation() {
+    let _turn = take_turn();
+    enter(0);
+    let first = get("cuMemAddressReserve", &[2 * PAGE]);
+    let second = first + PAGE;
+    for start in [first, second] {
+        ok("cuMemMap", &[start, PAGE, 0, create_page(HOST_NUMA)]);
+    }
+    ok("cuMemSetAccess", &[first, 2 * PAGE, pointer(&[DEVICE, 0, 3]), 1]);
+    assert_eq!([1, 2].map(|len| call("cuMemsetD8_v2", &[second - 1, 7, len])), [0, 1]);
+    assert_eq!(get("cuMemHostGetDevicePointer_v2", &[second + 5]), second);
+}
+
+#[test]
+#[ignore = "needs sim-driver"]
 fn registrations_do_not_overlap_and_no_copy_spans_two() {
     let _turn = take_turn();
     enter(0);
