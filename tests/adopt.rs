@@ -152,3 +152,24 @@ fn it_works_again_after_the_last_context_object_is_dropped() {
         assert_eq!(stats(&context).device.live_bytes, 2);
     });
 }
+
+/// Cargo's build of the library that `stratapool run` preloads, or else the copy in the GPU bundle.
+#[cfg(feature = "cli")]
+fn preloaded_library() -> std::path::PathBuf {
+    let built = std::path::Path::new(env!("CARGO_BIN_EXE_stratapool-preload"));
+    let bundled = std::env::current_exe().unwrap().with_file_name("../bin/stratapool-preload");
+    if built.exists() { built.into() } else { bundled }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+#[cfg(feature = "cli")]
+fn the_binarys_own_pool_serves_it_under_the_preloaded_library_too() {
+    in_a_new_process(&[("LD_PRELOAD", preloaded_library().to_str().unwrap())], || {
+        let mappings = std::fs::read_to_string("/proc/self/maps").unwrap();
+        assert!(mappings.contains("stratapool-preload"));
+        plain_slices_come_from_the_global_pool();
+        pinned_slices_come_from_the_global_pool();
+        a_slice_outlasts_its_thread_and_its_stream();
+    });
+}

@@ -21,6 +21,8 @@ from launching import (
 
 SEGMENTS = ("--heap-mode", "segments")
 HOST_ONLY = ("--host-only",)
+# A real context takes a large part of a second to make.
+CONTEXTS = 10 if ON_GPU else 200
 
 
 @every_mode
@@ -71,6 +73,12 @@ def test_a_wrong_free_is_refused_and_harms_nothing(flags):
     check(flags, "frees", "mistakes", served=Served(4, 2, 2), misuse=True)
 
 
+@every_mode
+def test_a_free_with_no_context_fails_and_loses_nothing(flags):
+    report = check(flags, "frees", "without_a_context", served=Served(1, 0, 2)).stderr
+    assert flags is PLAIN or "never freed: 0 B in 0 device" in report
+
+
 @modes(PLAIN, DEFAULT, NO_WAIT, SEGMENTS, PIN_ON_USE, ("--pass-through",))
 def test_threads_allocate_and_free_together(flags):
     check(flags, "frees", "on_many_threads", served=Served(200, 200, 200))
@@ -96,6 +104,12 @@ def test_a_free_in_relaxed_mode_breaks_no_capture(flags, case):
 
 
 @every_mode
+@pytest.mark.parametrize("case", ["capture_ends_with_its_stream", "capture_ends_with_a_reset"])
+def test_an_abandoned_capture_breaks_no_later_call(flags, case):
+    check(flags, "streams", case)
+
+
+@every_mode
 def test_explicit_pools_stay_the_drivers(flags):
     check(flags, "streams", "explicit_pool", served=Served(1, 0, 1))
 
@@ -113,6 +127,15 @@ def test_explicit_pools_stay_the_drivers(flags):
     ],
 )
 def test_queries_are_answered_as_for_the_drivers_memory(flags, case):
+    check(flags, "queries", case)
+
+
+@modes(PLAIN, DEFAULT, SEGMENTS, PIN_ON_USE)
+@pytest.mark.parametrize(
+    "case",
+    ["device_pointers", "range_with_no_results", "failed_allocations", "registering_pinned_memory"],
+)
+def test_odd_calls_get_the_drivers_answer(flags, case):
     check(flags, "queries", case)
 
 
@@ -139,18 +162,25 @@ def test_every_question_gets_an_answer(flags):
 
 
 @modes(PLAIN, DEFAULT, NO_WAIT, SEGMENTS)
-@pytest.mark.parametrize(
-    "case", ["reset", "primary_release", "side_by_side", "ordered_outlasts_context"]
-)
+@pytest.mark.parametrize("case", ["reset", "primary_release", "side_by_side"])
 def test_memory_ends_with_its_context(flags, case):
     check(flags, "contexts", case)
 
 
 @every_mode
+def test_stream_ordered_memory_outlasts_its_context(flags):
+    """A segment cannot, so that heap mode gives this up."""
+    check(flags, "contexts", "ordered_outlasts_context")
+
+
+@every_mode
 def test_contexts_come_and_go(flags):
-    # A real context takes a large part of a second to make.
-    rounds = 10 if ON_GPU else 200
-    check(flags, "contexts", "own", str(rounds), served=Served(*[2 * rounds] * 3))
+    check(flags, "contexts", "own", str(CONTEXTS), served=Served(*[2 * CONTEXTS] * 3))
+
+
+@every_mode
+def test_contexts_end_beside_a_thread_that_frees_pinned_memory(flags):
+    check(flags, "contexts", "ending_beside_frees", str(CONTEXTS))
 
 
 @two_devices
@@ -158,6 +188,13 @@ def test_contexts_come_and_go(flags):
 @pytest.mark.parametrize("case", ["peers", "peer_before_any_allocation", "copies_between_devices"])
 def test_devices_reach_each_others_memory(flags, case):
     check(flags, "contexts", case)
+
+
+@pytest.mark.skipif(ON_GPU, reason="it needs two devices that cannot be peers")
+def test_device_memory_is_left_to_the_driver_where_devices_cannot_be_peers():
+    case = ("contexts", "copies_between_devices")
+    report = check(DEFAULT, *case, served=Served(0, 1, 0), SIM_DRIVER_NO_PEERS="1").stderr
+    assert "device memory was left to the driver, since some devices cannot be peers" in report
 
 
 @every_mode
@@ -184,7 +221,13 @@ def importer(*before: str) -> list[str]:
     return [*before, program("processes"), "import_buffers"]
 
 
-@modes(PLAIN, DEFAULT, NO_WAIT, SEGMENTS)
+@modes(PLAIN, DEFAULT, SEGMENTS)
+def test_a_block_within_a_segment_is_refused_a_handle(flags):
+    statuses = check(flags, "processes", "handles_of_neighbours").stdout
+    assert statuses == ("0 801\n" if flags == SEGMENTS else "0 0\n")
+
+
+@every_mode
 def test_processes_share_buffers(flags):
     outcome = check(flags, "processes", "export_buffers", *importer(), served=Served(5, 1, 0))
     assert outcome.stdout == "shared\n"

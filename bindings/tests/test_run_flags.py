@@ -34,6 +34,16 @@ def test_release_after_sets_the_time():
     assert idle_seconds(("--release-after", "200ms")) < 2
 
 
+@modes(PLAIN, ("--release-after", "50ms"))
+def test_giving_back_makes_no_blocking_stream_wait_for_another(flags):
+    check(flags, "amounts", "release_beside_a_held_stream", served=Served(1, 0, 1))
+
+
+@modes(PLAIN, ("--release-after", "100s"))
+def test_idle_memory_goes_back_after_a_capture_that_allocated(flags):
+    check(flags, "amounts", "room_for_a_graph", served=Served(0, 0, 2))
+
+
 @pytest.mark.alone
 @every_mode
 @pytest.mark.parametrize("case", ["refused_page", "refused_pool", "refused_to_another_context"])
@@ -65,6 +75,7 @@ def test_a_request_at_the_limit_waits_for_a_freed_block(flags):
     [
         "scratch",
         "pinned_from_the_start",
+        "mapped_on_request",
         "copies",
         "copies_stay_asynchronous",
         "first_use_in_capture",

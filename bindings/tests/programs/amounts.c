@@ -117,5 +117,48 @@ static void overrun(void) {
   use_each_kind();
 }
 
+static void capture_and_launch(CUstream stream, void (*work)(CUstream)) {
+  OK(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+  work(stream);
+  end_and_launch(stream);
+}
+
+static void do_nothing(CUstream stream) { (void)stream; }
+
+static void use_scratch(CUstream stream) { OK(cuMemFreeAsync(on_stream(SIZE, stream), stream)); }
+
+// A graph's memory is the driver's, so the pool's idle memory would be held beside it.
+static void room_for_a_graph(void) {
+  enter(0);
+  CUstream stream = new_stream();
+  CUdeviceptr live = on_stream(MIB, stream), idle = on_stream(SIZE, stream);
+  OK(cuMemFreeAsync(idle, stream));
+  fill(live, MIB, 1, stream);
+  capture_and_launch(stream, do_nothing);
+  EXPECT(driver_knows(idle + SIZE / 2) || !is_pooled());
+  capture_and_launch(stream, use_scratch);
+  EXPECT(!driver_knows(idle + SIZE / 2) || !is_pooled());
+  EXPECT(holds(live, MIB, 1, stream));
+}
+
+// An event on the legacy stream would put the second blocking stream behind the held one.
+static void release_beside_a_held_stream(void) {
+  enter(0);
+  prepare_holds();
+  CUstream held = new_blocking_stream(), other = new_blocking_stream();
+  CUdeviceptr target = on_device(MIB), freed = on_stream(SIZE, NULL);
+  fill(target, MIB, 1, other);
+  OK(cuMemFreeAsync(freed, NULL));
+  hold(held, UNTIL_RELEASED);
+  usleep(500000);
+  fill(target, MIB, 2, other);
+  EXPECT(is_held());
+  release();
+  OK(cuCtxSynchronize());
+  for (int tenths = 0; tenths < 50 && driver_knows(freed + SIZE / 2); tenths++) usleep(100000);
+  EXPECT(!driver_knows(freed + SIZE / 2));
+}
+
 MAIN(CASE(idle), CASE(refused_page), CASE(refused_pool), CASE(refused_to_another_context),
-     CASE(limits), CASE(waits_at_limit), CASE(each_kind), CASE(leaks), CASE(overrun))
+     CASE(limits), CASE(waits_at_limit), CASE(each_kind), CASE(leaks), CASE(overrun),
+     CASE(room_for_a_graph), CASE(release_beside_a_held_stream))

@@ -123,6 +123,13 @@ static inline CUstream new_stream(void) {
   return stream;
 }
 
+// One that the legacy stream waits for, and that waits for the legacy stream.
+static inline CUstream new_blocking_stream(void) {
+  CUstream stream;
+  OK(cuStreamCreate(&stream, CU_STREAM_DEFAULT));
+  return stream;
+}
+
 static inline CUdeviceptr on_device(size_t size) {
   CUdeviceptr block;
   OK(cuMemAlloc(&block, size));

@@ -1,4 +1,6 @@
 // The ends of contexts, and several devices.
+#include <stdatomic.h>
+
 #include "common.h"
 
 static const size_t SIZE = 64 * MIB;
@@ -148,6 +150,30 @@ static void copies_between_devices(void) {
   EXPECT(is_all(host, MIB, 6));
 }
 
+static atomic_bool are_contexts_done;
+
+static void* free_pinned_memory(void* unused) {
+  OK(cuCtxSetCurrent(context));
+  do OK(cuMemFreeHost(on_host(MIB, CU_MEMHOSTALLOC_PORTABLE)));
+  while (!are_contexts_done);
+  return unused;
+}
+
+// A free of pinned memory covers every context, and any of them may end meanwhile.
+static void ending_beside_frees(void) {
+  enter(0);
+  pthread_t thread;
+  EXPECT(pthread_create(&thread, NULL, free_pinned_memory, NULL) == 0);
+  for (int rounds = atoi(arguments[0]); rounds > 0; rounds--) {
+    CUcontext created = new_context();
+    leave_a_mess();
+    OK(cuCtxDestroy(created));
+  }
+  are_contexts_done = true;
+  pthread_join(thread, NULL);
+  use_each_kind();
+}
+
 MAIN(CASE(reset), CASE(primary_release), CASE(own), CASE(side_by_side),
      CASE(ordered_outlasts_context), CASE(peers), CASE(peer_before_any_allocation),
-     CASE(copies_between_devices))
+     CASE(copies_between_devices), CASE(ending_beside_frees))

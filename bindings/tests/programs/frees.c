@@ -130,5 +130,28 @@ static void on_many_threads(void) {
   for (size_t i = 0; i < COUNT(threads); i++) pthread_join(threads[i], NULL);
 }
 
+// A default stream is that of the current context, so without one it names nothing.
+static void without_a_context(void) {
+  enter(0);
+  const CUdeviceptr blocks[] = {on_stream(SIZE, NULL), on_device(SIZE)};
+  const CUstream streams[] = {NULL, CU_STREAM_LEGACY, CU_STREAM_PER_THREAD};
+  for (size_t i = 0; i < COUNT(blocks); i++) {
+    fill(blocks[i], SIZE, 1, NULL);
+    OK(cuCtxSetCurrent(NULL));
+    for (size_t j = 0; j < COUNT(streams); j++) {
+      EXPECT(cuMemFreeAsync(blocks[i], streams[j]) == CUDA_ERROR_INVALID_CONTEXT);
+    }
+    OK(cuCtxSetCurrent(context));
+  }
+  EXPECT(figure(default_pool(), CU_MEMPOOL_ATTR_USED_MEM_CURRENT) == SIZE);
+  CUdeviceptr later = on_stream(SIZE, NULL);
+  fill(later, SIZE, 2, NULL);
+  OK(cuMemFreeAsync(later, NULL));
+  for (size_t i = 0; i < COUNT(blocks); i++) {
+    EXPECT(holds(blocks[i], SIZE, 1, NULL));
+    OK(cuMemFreeAsync(blocks[i], NULL));
+  }
+}
+
 MAIN(CASE(device_in_use), CASE(host_in_use), CASE(as_a_barrier), CASE(beside_another_thread),
-     CASE(mistakes), CASE(on_many_threads))
+     CASE(mistakes), CASE(on_many_threads), CASE(without_a_context))

@@ -29,7 +29,6 @@ static void scratch(void) {
 static void pinned_from_the_start(void) {
   enter(0);
   EXPECT(is_pinned(on_host(256 * KIB - 1, 0), 256 * KIB - 1));
-  EXPECT(is_pinned(on_host(SIZE, CU_MEMHOSTALLOC_DEVICEMAP), SIZE));
   EXPECT(is_pinned(on_host(256 * KIB, 0), 256 * KIB) == !pins_on_use());
 }
 
@@ -153,5 +152,18 @@ static void after_a_reset(void) {
   }
 }
 
+// StarPU asks for all its memory to be mapped, so the flag does not foretell a use.
+static void mapped_on_request(void) {
+  enter(0);
+  unsigned char* host = on_host(SIZE, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);
+  memset(host, 1, SIZE);
+  EXPECT(is_pinned(host, SIZE) == !pins_on_use());
+  CUdeviceptr mapped;
+  OK(cuMemHostGetDevicePointer(&mapped, host + MIB, 0));
+  EXPECT(mapped == (uintptr_t)host + MIB && is_pinned(host, SIZE));
+  EXPECT(holds(mapped, SIZE - MIB, 1, NULL));
+}
+
 MAIN(CASE(scratch), CASE(pinned_from_the_start), CASE(copies), CASE(copies_stay_asynchronous),
-     CASE(first_use_in_capture), CASE(queries), CASE(free_after_use), CASE(after_a_reset))
+     CASE(first_use_in_capture), CASE(queries), CASE(free_after_use), CASE(after_a_reset),
+     CASE(mapped_on_request))

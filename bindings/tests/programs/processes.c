@@ -152,5 +152,15 @@ static void import_buffers(void) {
   OK(cuMemFreeHost(on_host(KIB, 0)));
 }
 
+// Prints the status of a request for the handle of each of two neighbours.
+static void handles_of_neighbours(void) {
+  enter(0);
+  CUdeviceptr first = on_device(1000), second = on_device(1000);
+  CUipcMemHandle handle;
+  printf("%d %d\n", cuIpcGetMemHandle(&handle, first), cuIpcGetMemHandle(&handle, second));
+  OK(cuMemFree(first));
+  OK(cuMemFree(second));
+}
+
 MAIN(CASE(fork_after_use), CASE(fork_before_use), CASE(exit_handler), CASE(late_exit_handler),
-     CASE(export_buffers), CASE(import_buffers))
+     CASE(export_buffers), CASE(import_buffers), CASE(handles_of_neighbours))

@@ -141,5 +141,51 @@ static void managed(void) {
   OK(cuMemFree(block));
 }
 
+// The first two share a page, and the last takes several.
+static void device_pointers(void) {
+  enter(0);
+  const size_t sizes[] = {1000, 1000, 9 * MIB};
+  for (size_t i = 0; i < COUNT(sizes); i++) {
+    unsigned char* host = on_host(sizes[i], CU_MEMHOSTALLOC_DEVICEMAP);
+    const size_t offsets[] = {0, 1, sizes[i] / 2, sizes[i] - 1};
+    for (size_t j = 0; j < COUNT(offsets); j++) {
+      CUdeviceptr mapped;
+      OK(cuMemHostGetDevicePointer(&mapped, host + offsets[j], 0));
+      EXPECT(mapped == (uintptr_t)host + offsets[j]);
+    }
+  }
+}
+
+static void range_with_no_results(void) {
+  enter(0);
+  CUdeviceptr live = on_device(KIB), freed = on_device(KIB), start;
+  OK(cuMemFree(freed));
+  EXPECT(cuMemGetAddressRange(NULL, NULL, live) == CUDA_SUCCESS);
+  EXPECT(cuMemGetAddressRange(NULL, NULL, (uintptr_t)&start) == CUDA_SUCCESS);
+  EXPECT(cuMemGetAddressRange(NULL, NULL, freed) == CUDA_SUCCESS);
+  EXPECT(cuMemGetAddressRange(&start, NULL, freed) == CUDA_ERROR_NOT_FOUND);
+}
+
+static void failed_allocations(void) {
+  enter(0);
+  use_each_kind();
+  const size_t sizes[] = {(size_t)1 << 50, SIZE_MAX};
+  for (size_t i = 0; i < COUNT(sizes); i++) {
+    CUdeviceptr device = 1, ordered = 1;
+    void* host = &device;
+    EXPECT(cuMemAlloc(&device, sizes[i]) == CUDA_ERROR_OUT_OF_MEMORY && device == 0);
+    EXPECT(cuMemAllocAsync(&ordered, sizes[i], NULL) == CUDA_ERROR_OUT_OF_MEMORY && ordered == 0);
+    EXPECT(cuMemHostAlloc(&host, sizes[i], 0) == CUDA_ERROR_OUT_OF_MEMORY && host == NULL);
+  }
+}
+
+static void registering_pinned_memory(void) {
+  enter(0);
+  unsigned char* host = on_host(MIB, 0);
+  EXPECT(cuMemHostRegister(host, MIB, 0) == CUDA_ERROR_INVALID_VALUE);
+  OK(cuMemFreeHost(host));
+}
+
 MAIN(CASE(pointers), CASE(host_flags), CASE(pitch), CASE(free_memory), CASE(pool_figures),
-     CASE(managed))
+     CASE(managed), CASE(device_pointers), CASE(range_with_no_results), CASE(failed_allocations),
+     CASE(registering_pinned_memory))

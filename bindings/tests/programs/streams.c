@@ -207,6 +207,51 @@ static void explicit_pool(void) {
   OK(cuMemPoolDestroy(pool));
 }
 
+// Leaves a capture under way, on a stream that has a live block and a freed one.
+static CUstream capture_beside_blocks(CUdeviceptr* live) {
+  CUstream stream = new_blocking_stream();
+  *live = on_stream(SIZE, stream);
+  OK(cuMemFreeAsync(on_stream(SIZE, stream), stream));
+  fill(*live, SIZE, 1, stream);
+  OK(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+  OK(cuMemsetD8Async(*live, 2, SIZE, stream));
+  return stream;
+}
+
+// A capture that lingered would forbid the legacy stream, and any wait for the whole context.
+static void check_no_capture_lingers(void) {
+  use_each_kind();
+  OK(cuCtxSynchronize());
+  CUstream stream = new_stream();
+  CUdeviceptr unused = on_device(SIZE);
+  hold(stream, BRIEFLY);
+  OK(cuMemFree(unused));
+  EXPECT(!is_held() || !frees_wait());
+  OK(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+  OK(cuMemsetD8Async(result, 3, SIZE, stream));
+  end_and_launch(stream);
+  EXPECT(holds(result, SIZE, 3, stream));
+}
+
+static void capture_ends_with_its_stream(void) {
+  start();
+  CUdeviceptr live;
+  OK(cuStreamDestroy(capture_beside_blocks(&live)));
+  EXPECT(holds(live, SIZE, 1, NULL));
+  check_no_capture_lingers();
+  OK(cuMemFreeAsync(live, NULL));
+}
+
+static void capture_ends_with_a_reset(void) {
+  start();
+  CUdeviceptr live;
+  capture_beside_blocks(&live);
+  OK(cuDevicePrimaryCtxReset(0));
+  start();
+  check_no_capture_lingers();
+}
+
 MAIN(CASE(one_stream), CASE(across_streams), CASE(destroyed_stream), CASE(per_thread),
      CASE(mixed_frees), CASE(allocation_in_capture), CASE(free_during_capture),
-     CASE(busy_free_during_capture), CASE(explicit_pool))
+     CASE(busy_free_during_capture), CASE(explicit_pool), CASE(capture_ends_with_its_stream),
+     CASE(capture_ends_with_a_reset))
