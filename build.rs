@@ -14,7 +14,8 @@ fn main() {
     // It is a binary because `cargo install` installs nothing else.
     let root = var("CARGO_MANIFEST_DIR").expect("cargo sets it");
     let exports = format!("--version-script={root}/src/bin/preload/exports.map");
-    for argument in ["-shared", "-l:Scrt1.o", "-Wl,-z,nodelete", "-Xlinker", &exports] {
+    // `-Bsymbolic` keeps its own look-ups out of the `dlsym` of a program that uses `adopt!`.
+    for argument in ["-shared", "-l:Scrt1.o", "-Wl,-Bsymbolic,-z,nodelete", "-Xlinker", &exports] {
         println!("cargo::rustc-link-arg-bin=stratapool-preload={argument}");
     }
 }

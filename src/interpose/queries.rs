@@ -174,6 +174,7 @@ pub(super) fn set_attribute(value: Pointer<u8>, which: u32, address: usize) -> A
 }
 
 pub(super) fn address_range(start: Pointer<usize>, len: Pointer<usize>, address: usize) -> Answer {
+    start.present().or(len.present())?;
     let Ok(facts) = facts(address)? else { return Some(code::NOT_FOUND) };
     start.set(facts.start);
     len.set(facts.len);
