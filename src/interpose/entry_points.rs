@@ -6,13 +6,14 @@ use std::ptr::NonNull;
 
 use super::abi::{Answer, Call, Pointer, Status};
 use super::copies::{BatchOp, Copy2d, Copy3d};
-use super::fills::{Fill, fill, line};
+use super::fills::{self, fill, line, rows};
 use super::ipc::IpcHandle;
 use super::library::Original;
 use super::lookup::{self, Address, Dlsym, Hook};
 use super::options::Options;
 use super::{allocate, captures, copies, default_pool, endings, free, ipc, queries, streams};
 use crate::backend::RawStream;
+use crate::backend::cuda::Fill;
 use crate::backend::cuda::library::is_resolving;
 use crate::backend::lifetimes::Inside;
 use crate::error::code;
@@ -127,23 +128,25 @@ macro_rules! __entry_points {
         cuMemsetD8Async | cuMemsetD8Async_ptsz(to, value: u8, len, stream)
             => fill(call, line(to, value, len), Some(stream));
         cuMemsetD2D8_v2 | cuMemsetD2D8_v2_ptds(to, pitch, value: u8, width, height)
-            => fill(call, Fill { to, pitch, value, width, height }, None);
+            => fill(call, rows(to, pitch, value, width, height), None);
         cuMemsetD2D8Async | cuMemsetD2D8Async_ptsz(to, pitch, value: u8, width, height, stream)
-            => fill(call, Fill { to, pitch, value, width, height }, Some(stream));
+            => fill(call, rows(to, pitch, value, width, height), Some(stream));
         cuMemsetD16_v2 | cuMemsetD16_v2_ptds(to, value: u16, len) => fill(call, line(to, value, len), None);
         cuMemsetD16Async | cuMemsetD16Async_ptsz(to, value: u16, len, stream)
             => fill(call, line(to, value, len), Some(stream));
         cuMemsetD2D16_v2 | cuMemsetD2D16_v2_ptds(to, pitch, value: u16, width, height)
-            => fill(call, Fill { to, pitch, value, width, height }, None);
+            => fill(call, rows(to, pitch, value, width, height), None);
         cuMemsetD2D16Async | cuMemsetD2D16Async_ptsz(to, pitch, value: u16, width, height, stream)
-            => fill(call, Fill { to, pitch, value, width, height }, Some(stream));
+            => fill(call, rows(to, pitch, value, width, height), Some(stream));
         cuMemsetD32_v2 | cuMemsetD32_v2_ptds(to, value: u32, len) => fill(call, line(to, value, len), None);
         cuMemsetD32Async | cuMemsetD32Async_ptsz(to, value: u32, len, stream)
             => fill(call, line(to, value, len), Some(stream));
         cuMemsetD2D32_v2 | cuMemsetD2D32_v2_ptds(to, pitch, value: u32, width, height)
-            => fill(call, Fill { to, pitch, value, width, height }, None);
+            => fill(call, rows(to, pitch, value, width, height), None);
         cuMemsetD2D32Async | cuMemsetD2D32Async_ptsz(to, pitch, value: u32, width, height, stream)
-            => fill(call, Fill { to, pitch, value, width, height }, Some(stream));
+            => fill(call, rows(to, pitch, value, width, height), Some(stream));
+        cuGraphAddMemsetNode(out: Pointer<usize>, graph, nodes, count, plan: Pointer<Fill>, context)
+            => fills::add_node(out, graph, (nodes, count), plan, context);
 
         cuMemCreate(out, len, properties, flags);
         cuMemAllocManaged(out, len, flags);

@@ -35,6 +35,11 @@ fn lines(options: &Options) -> Vec<String> {
     lines.extend(peaks.iter().map(|(name, [live, reserved])| {
         format!("{name}: at most {} live, and {} reserved", ByteSize(*live), ByteSize(*reserved))
     }));
+    if let moves @ 1.. =
+        contexts::pools().iter().map(|pool| pool.stats().device.page_moves).sum::<u64>()
+    {
+        lines.push(format!("{moves} device pages were moved, to hold less"));
+    }
     lines.push(leaks());
     let [calls, waits] = [Count::NanosInCalls, Count::NanosInWaits].map(Count::as_time);
     lines.push(format!("{calls:.1?} in allocation calls, {waits:.1?} of it waiting for the GPU"));

@@ -58,6 +58,18 @@ impl Grant {
     }
 }
 
+/// `CUDA_MEMSET_NODE_PARAMS`: rows of `width` elements, each of `element` bytes.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Fill {
+    pub to: usize,
+    pub pitch: usize,
+    pub value: u32,
+    pub element: u32,
+    pub width: usize,
+    pub height: usize,
+}
+
 /// `CUDA_MEMCPY2D`.
 #[repr(C)]
 pub(crate) struct Copy2d {
@@ -197,6 +209,11 @@ entry_points! {
     cuStreamGetCtx_v2(stream: Handle, context: &mut Handle, green_context: &mut Handle);
     cuStreamGetGreenCtx(stream: Handle, green_context: &mut Handle);
     cuStreamEndCapture(stream: Handle, graph: &mut Handle);
+    cuGraphCreate(graph: &mut Handle, flags: c_uint);
+    cuGraphAddMemsetNode(
+        node: &mut Handle, graph: Handle, dependencies: usize, count: usize, fill: &Fill, context: Handle
+    );
+    cuGraphAddChildGraphNode(node: &mut Handle, graph: Handle, dependencies: usize, count: usize, child: Handle);
     cuGraphDestroy(graph: Handle);
     cuStreamQuery(stream: Handle);
     cuStreamGetId(stream: Handle, id: &mut u64);

@@ -12,7 +12,7 @@ pub(crate) mod library;
 mod memory;
 mod stream;
 
-pub(crate) use api::{Api, FILE_DESCRIPTOR, Grant, Handle, Location};
+pub(crate) use api::{Api, FILE_DESCRIPTOR, Fill, Grant, Handle, Location};
 pub use capture::announce_capture;
 pub(crate) use capture::{change_captures, on_interposed, unless_capturing};
 pub(crate) use context::Context;
