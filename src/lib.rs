@@ -112,6 +112,9 @@ pub use stats::{Allocation, Damage, Owner, Share, Stats, Usage};
 /// What the C library is built on. It is not public API, and any version may change it.
 #[doc(hidden)]
 pub mod __raw {
+    #[cfg(target_os = "linux")]
+    pub use crate::raw::IpcHandle;
+    pub use crate::raw::PrivatePool;
     pub use crate::raw::{Blocks, Caller, Device, Error, Limited, announce_capture};
 }
 

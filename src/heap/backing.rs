@@ -357,6 +357,11 @@ impl<'a> Backing<'a> {
         self.state.pages.close(self.supply);
     }
 
+    /// The runs of addresses that have memory behind them, in order.
+    pub(crate) fn runs(&self) -> Vec<Extent> {
+        plan::coalesce(self.state.pages.mapped().chain(self.state.segments.extents()).collect())
+    }
+
     /// Panics unless the books are right, and each usable byte is just once in `cached` or the free list.
     pub(crate) fn validate(&self, mut cached: Vec<Extent>) {
         let usable: Vec<_> =

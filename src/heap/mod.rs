@@ -78,6 +78,11 @@ impl Heap {
         self.supply.reserved()
     }
 
+    /// A number that changes whenever [`Backing::runs`] does.
+    pub(crate) fn changes(&self) -> u64 {
+        self.supply.changes()
+    }
+
     /// Reserved bytes that can be neither used nor returned.
     pub(crate) fn stuck(&self) -> usize {
         self.supply.stuck()

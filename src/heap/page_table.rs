@@ -201,6 +201,10 @@ impl PageTable {
         }
     }
 
+    pub(super) fn mapped(&self) -> impl Iterator<Item = Extent> {
+        self.mapped.keys().copied()
+    }
+
     /// Panics unless each page has just one state. Returns those that are mapped.
     pub(super) fn validate(&self) -> impl Iterator<Item = Extent> {
         let mapped = self.mapped.keys().copied();

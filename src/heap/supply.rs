@@ -49,6 +49,8 @@ pub(super) struct Supply {
     /// Reserved bytes that the driver would not take back, or would not unmap.
     stuck: AtomicUsize,
     page_moves: AtomicU64,
+    /// How often memory has come to some addresses or left them.
+    changes: unmodelled::AtomicU64,
     /// What each partition has reserved now, and at its peak.
     partitions: Mutex<BTreeMap<PartitionId, (usize, usize)>>,
 }
@@ -68,6 +70,7 @@ impl Supply {
             peak_reserved,
             stuck,
             page_moves,
+            changes: 0.into(),
             partitions,
         }
     }
@@ -102,6 +105,10 @@ impl Supply {
 
     pub(super) fn reserved(&self) -> usize {
         self.reserved.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn changes(&self) -> u64 {
+        self.changes.load(Ordering::Relaxed)
     }
 
     pub(super) fn stuck(&self) -> usize {
@@ -165,6 +172,7 @@ impl Supply {
 
     /// A page or a segment has become part of the partition that has these addresses.
     pub(super) fn on_joined(&self, memory: Extent) {
+        self.changes.fetch_add(1, Ordering::Relaxed);
         let mut partitions = self.partitions.lock();
         let (now, peak) = partitions.entry(Area::of(memory).partition).or_default();
         *now += memory.len;
@@ -172,6 +180,7 @@ impl Supply {
     }
 
     pub(super) fn on_left(&self, memory: Extent) {
+        self.changes.fetch_add(1, Ordering::Relaxed);
         self.partitions.lock().entry(Area::of(memory).partition).or_default().0 -= memory.len;
     }
 

@@ -7,7 +7,6 @@ use std::ptr::NonNull;
 use super::abi::{Answer, Call, Pointer, Status};
 use super::copies::{BatchOp, Copy2d, Copy3d};
 use super::fills::{self, fill, line, rows};
-use super::ipc::IpcHandle;
 use super::library::Original;
 use super::lookup::{self, Address, Dlsym, Hook};
 use super::options::Options;
@@ -17,6 +16,7 @@ use crate::backend::cuda::Fill;
 use crate::backend::cuda::library::is_resolving;
 use crate::backend::lifetimes::Inside;
 use crate::error::code;
+use crate::raw::IpcHandle;
 
 /// Passes the table of entry points to the macro that is named.
 ///

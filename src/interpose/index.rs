@@ -4,10 +4,10 @@ use std::collections::btree_map;
 use std::sync::LazyLock;
 
 use super::contexts::{self, Owner};
-use super::import::Import;
 use super::pinning::Pinnable;
 use crate::backend::cuda::Handle;
 use crate::raw::Addresses;
+use crate::raw::sharing::Import;
 use crate::store::{RawBlock, Store};
 use crate::sync::Ordering;
 use crate::sync::unmodelled::AtomicU64;

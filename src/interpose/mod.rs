@@ -15,10 +15,8 @@ mod default_pool;
 mod endings;
 #[expect(non_snake_case, reason = "the names are the driver's")]
 pub mod entry_points;
-mod export;
 mod fills;
 mod free;
-mod import;
 mod index;
 mod ipc;
 mod library;

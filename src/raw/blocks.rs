@@ -13,7 +13,8 @@ use crate::pool::HostPool;
 use crate::process::check_running;
 use crate::request::{Access, Request};
 use crate::stats::Allocation;
-use crate::sync::unmodelled::{Mutex, OnceLock};
+use crate::sync::Ordering;
+use crate::sync::unmodelled::{AtomicU64, Mutex, OnceLock};
 
 /// What `cudaMalloc` gives in practice. Textures need it, and PyTorch and CuPy keep to it.
 pub(crate) const DEVICE_ALIGN: usize = 512;
@@ -24,8 +25,18 @@ struct Entry {
     device: Option<&'static Device>,
     /// The stream that allocated the block, as it was then. `None` for host memory.
     home: Option<(StreamState, Caller)>,
-    /// The streams to record again at the free.
-    users: Mutex<Vec<Handle>>,
+    /// The streams to record again at the free, each with the device that a default one belongs to.
+    users: Mutex<Vec<(Handle, &'static Device)>>,
+    /// It is given one when it is first shared with another process.
+    id: OnceLock<u64>,
+}
+
+/// A device block, told apart from those that had or will have its address.
+pub(super) struct Identity {
+    pub device: &'static Device,
+    pub start: usize,
+    pub len: usize,
+    pub id: u64,
 }
 
 /// Every live block of the process.
@@ -52,7 +63,8 @@ impl Blocks {
         home: Option<(StreamState, Caller)>,
     ) -> usize {
         let address = block.address() as usize;
-        let entry = Arc::new(Entry { block, device, home, users: Mutex::default() });
+        let entry =
+            Arc::new(Entry { block, device, home, users: Mutex::default(), id: OnceLock::new() });
         self.live.shard(address).insert(address, entry);
         address
     }
@@ -69,7 +81,7 @@ impl Blocks {
         stream: Handle,
         caller: Caller,
     ) -> Result<usize> {
-        let device = Device::get(ordinal, || self.forget_former_devices())?;
+        let device = self.open(ordinal)?;
         // SAFETY: the caller's promise.
         let state = unsafe { device.state_of(stream) }?;
         // SAFETY: as above, and the block is dropped at home only by a free that names this stream.
@@ -79,9 +91,54 @@ impl Blocks {
         Ok(self.keep(block, Some(device), Some((state, caller))))
     }
 
+    /// Allocates device memory that any stream may use at once, as that of `cuMemAlloc`. No graph holds it.
+    pub fn idle(&self, size: usize, ordinal: usize, partition: Option<&str>) -> Result<usize> {
+        let device = self.open(ordinal)?;
+        let home = device.own_stream()?;
+        let request = Request::new(size, Access::gpu(&home)).align(DEVICE_ALIGN);
+        let block = match partition {
+            Some(name) => device.pool.partition(name).allocate(request),
+            None => device.pool.allocate(request),
+        }?;
+        if let Origin::Pooled(held) = &block.0
+            && !held.wait_for_last_owner()?
+        {
+            let text = "the work of the memory's last owner cannot be waited for";
+            return Err(crate::error::Error::Unsupported(text).into());
+        }
+        // SAFETY: the stream lasts as long as its context.
+        let state = unsafe { device.state_of(home.handle) }?;
+        Ok(self.keep(block, Some(device), Some((state, Caller::Framework))))
+    }
+
+    /// Frees a device block after waiting for all that is queued on its device, as `cuMemFree` does.
+    pub fn free_when_idle(&self, address: usize) -> Result<()> {
+        let device = self.live.shard(address).get(&address).and_then(|entry| entry.device);
+        let device = device.filter(|device| !device.was_reset() && check_running().is_ok());
+        device.map_or(Ok(()), Device::wait_until_idle)?;
+        // SAFETY: the legacy stream is always alive.
+        unsafe { self.free(address, Some(RawStream::LEGACY)) }
+    }
+
+    #[inline]
+    pub(super) fn open(&self, ordinal: usize) -> Result<&'static Device> {
+        Device::get(ordinal, || self.forget_former_devices())
+    }
+
+    /// The device block that holds `address`.
+    pub(super) fn identify(&self, address: usize) -> Option<Identity> {
+        static IDS: AtomicU64 = AtomicU64::new(0);
+        let identify = |start, entry: &mut Arc<Entry>| {
+            let id = *entry.id.get_or_init(|| IDS.fetch_add(1, Ordering::Relaxed));
+            let device = entry.home.and(entry.device)?;
+            Some(Identity { device, start, len: entry.block.len(), id })
+        };
+        self.live.visit(address, |entry| entry.block.len(), identify)?
+    }
+
     /// Allocates pinned memory from a device's pool.
     pub fn pinned(&self, size: usize, ordinal: usize) -> Result<usize> {
-        let device = Device::get(ordinal, || self.forget_former_devices())?;
+        let device = self.open(ordinal)?;
         let block = device.pool.allocate(Request::new(size, Access::Transfer))?;
         Ok(self.keep(block, Some(device), None))
     }
@@ -127,13 +184,30 @@ impl Blocks {
     ///
     /// The stream is alive, and with `until_free` stays so until the block is freed.
     pub unsafe fn record(&self, address: usize, user: Handle, until_free: bool) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.record_on(address, user, None, until_free) }
+    }
+
+    /// The same where a default stream is that of the device `ordinal`, and not of the block's.
+    ///
+    /// # Safety
+    ///
+    /// As for [`record`](Self::record).
+    pub unsafe fn record_on(
+        &self,
+        address: usize,
+        user: Handle,
+        ordinal: Option<usize>,
+        until_free: bool,
+    ) -> Result<()> {
         let entry = self.live.shard(address).get(&address).cloned();
         let entry = entry.ok_or(Error::UnknownPointer(address))?;
         let Some(device) = entry.device.filter(|device| !device.was_reset()) else { return Ok(()) };
         check_running()?;
+        let device = ordinal.map_or(Ok(device), |ordinal| self.open(ordinal))?;
         let mut users = entry.users.lock();
-        if until_free && !users.contains(&user) {
-            users.push(user);
+        if until_free && !users.iter().any(|&(it, of)| it == user && std::ptr::eq(of, device)) {
+            users.push((user, device));
         }
         // Also now, in case the stream is capturing and will have finished by the free.
         // SAFETY: the caller's promise.
@@ -208,7 +282,7 @@ impl Entry {
         device: &Device,
         stream: Option<Handle>,
     ) -> Result<Option<Arc<BareStream>>> {
-        for user in std::mem::take(self.users.get_mut()) {
+        for (user, device) in std::mem::take(self.users.get_mut()) {
             // SAFETY: the caller's promise.
             unsafe { self.record(device, user) }?;
         }

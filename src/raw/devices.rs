@@ -2,13 +2,14 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::error::{Error, Result};
 use super::global;
 use super::settings::{Limited, Settings};
 use crate::backend::cuda::{Api, BareStream, Context, Cuda, Handle, kind_of};
-use crate::backend::{Capture, Driver, RawStream, StreamKind};
+use crate::backend::{Capture, Driver, Fence, RawStream, StreamKind};
 use crate::list::GrowingList;
 use crate::pool::Pool;
 use crate::process::ForkEpoch;
@@ -23,6 +24,8 @@ pub struct Device {
     /// The pool tells streams apart by their `Arc`, and gives one its own freed blocks with no wait.
     /// So a new stream that got a destroyed one's handle must get a new `Arc`: its id shows that.
     homes: RwLock<BTreeMap<(Handle, Caller), Home>>,
+    /// The home of blocks that belong to no stream of the program.
+    own_stream: Mutex<Option<Arc<BareStream>>>,
 }
 
 type Home = (StreamState, Arc<BareStream>);
@@ -127,7 +130,12 @@ impl Device {
         let defaults = [Caller::Program, Caller::Framework].map(|caller| {
             [RawStream::LEGACY, RawStream::PER_THREAD].map(|handle| bare(&context, handle, caller))
         });
-        let new = || Self { pool, defaults: defaults.clone(), homes: RwLock::default() };
+        let new = || Self {
+            pool,
+            defaults: defaults.clone(),
+            homes: RwLock::default(),
+            own_stream: Mutex::default(),
+        };
         Ok(DEVICES.find_or_add(|device| device.context().is(&context), new))
     }
 
@@ -169,6 +177,55 @@ impl Device {
         }?)
     }
 
+    /// Waits for the queued work if there is idle device memory, and returns that, as a framework's own
+    /// pool does with `cudaFree`.
+    pub fn empty_cache(&self) -> Result<()> {
+        let usage = self.pool.device_store().usage();
+        if usage.cached_bytes + usage.pending_bytes > 0 {
+            self.wait_until_idle()?;
+            self.trim_to(Limited::Device, 0)?;
+        }
+        Ok(())
+    }
+
+    /// The device memory that is reserved, and a number that changes whenever [`runs`](Self::runs) does.
+    #[inline]
+    pub fn layout(&self) -> (usize, u64) {
+        let heap = self.pool.device_store().heap();
+        (heap.reserved(), heap.changes())
+    }
+
+    /// The runs of addresses that have device memory behind them, in order.
+    pub fn runs(&self) -> Vec<Range<usize>> {
+        let runs = self.pool.device_store().heap().backing().runs();
+        runs.into_iter().map(|run| run.start..run.end()).collect()
+    }
+
+    /// A fence after all that is queued, unless that could break a capture.
+    pub(super) fn fence(&self) -> Result<Option<Fence>> {
+        Ok(self.pool.backend().0.fence_context(self.context().handle)?)
+    }
+
+    /// Blocks until all that is queued has run. It breaks no capture.
+    pub(super) fn wait_until_idle(&self) -> Result<()> {
+        Ok(match self.fence()? {
+            Some(fence) => fence.wait(),
+            None => self.pool.backend().0.drain(self.context().handle).map(drop),
+        }?)
+    }
+
+    pub(super) fn own_stream(&self) -> Result<Arc<BareStream>> {
+        const NON_BLOCKING: u32 = 1;
+        let mut own = self.own_stream.lock();
+        if let Some(stream) = &*own {
+            return Ok(stream.clone());
+        }
+        let (context, _entered, mut handle) = (self.context(), self.context().enter()?, 0);
+        // SAFETY: it only writes the handle. The stream ends with its context.
+        unsafe { context.api.cuStreamCreate(&mut handle, NON_BLOCKING) }?;
+        Ok(own.insert(BareStream::new(context, handle, StreamKind::Kept)).clone())
+    }
+
     #[inline]
     pub(super) fn was_reset(&self) -> bool {
         self.context().was_reset()
@@ -179,7 +236,7 @@ impl Device {
         self.context().ordinal
     }
 
-    fn context(&self) -> &Arc<Context> {
+    pub(super) fn context(&self) -> &Arc<Context> {
         &self.defaults[0][0].context
     }
 

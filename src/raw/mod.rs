@@ -5,10 +5,16 @@
 
 mod addresses;
 mod blocks;
+mod chunks;
 mod devices;
 mod error;
+#[cfg(target_os = "linux")]
+mod exchange;
 pub(crate) mod global;
+mod private;
 mod settings;
+#[cfg(target_os = "linux")]
+pub(crate) mod sharing;
 
 pub use crate::backend::cuda::announce_capture;
 pub(crate) use addresses::Addresses;
@@ -16,4 +22,7 @@ pub use blocks::Blocks;
 pub(crate) use blocks::DEVICE_ALIGN;
 pub use devices::{Caller, Device};
 pub use error::Error;
+pub use private::PrivatePool;
 pub use settings::Limited;
+#[cfg(target_os = "linux")]
+pub use sharing::IpcHandle;

@@ -8,7 +8,12 @@ mod arguments;
 mod figures;
 /// cbindgen:ignore
 mod frameworks;
+/// cbindgen:ignore
+mod private_pools;
 mod settings;
+/// cbindgen:ignore
+#[cfg(target_os = "linux")]
+mod sharing;
 mod status;
 
 use std::ffi::{c_char, c_int, c_void};

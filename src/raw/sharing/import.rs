@@ -2,15 +2,14 @@
 
 use std::os::fd::{AsRawFd, OwnedFd};
 
-use super::contexts::{self, Owner};
-use crate::backend::cuda::{Api, FILE_DESCRIPTOR, Grant, Location};
+use crate::backend::cuda::{Api, Context, FILE_DESCRIPTOR, Grant, Location};
 use crate::error::Result;
 use crate::policy::BASE_PAGE;
 
 /// A run of pages, which is unmapped on drop.
-pub(super) struct Import {
+pub(crate) struct Import {
     api: &'static Api,
-    pub start: usize,
+    pub(super) start: usize,
     /// The length of the range of addresses.
     room: usize,
     /// That of each page that is mapped so far.
@@ -44,17 +43,9 @@ impl Import {
         mapped.inspect(|()| self.pages.push(len)).and(unsafe { api.cuMemRelease(page) })
     }
 
-    /// Lets the device of `owner` use the pages, and any other that can.
-    pub(super) fn open(&self, owner: &Owner) -> Result<()> {
-        let open_to = |owner: &Owner| {
-            let grant = Grant::to(Location { kind: Location::DEVICE, id: owner.context.device });
-            unsafe { self.api.cuMemSetAccess(self.start, self.mapped(), &grant, 1) }
-        };
-        open_to(owner)?;
-        let others =
-            contexts::live().into_iter().filter(|it| it.context.device != owner.context.device);
-        others.for_each(|other| _ = open_to(other));
-        Ok(())
+    pub(super) fn open_to(&self, context: &Context) -> Result<()> {
+        let grant = Grant::to(Location { kind: Location::DEVICE, id: context.device });
+        unsafe { self.api.cuMemSetAccess(self.start, self.mapped(), &grant, 1) }
     }
 }
 

@@ -17,10 +17,8 @@ use rustix::net::{
 };
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use super::index::{self, Memory};
 use crate::backend::cuda::{Context, FILE_DESCRIPTOR};
 use crate::error::Result;
-use crate::sync::unmodelled::Mutex;
 
 /// Only a process that is stopped, or the forked child of one that has gone, takes this long.
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -28,7 +26,8 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 /// A random name for a process's socket.
 pub(super) type Token = [u64; 2];
 
-static TOKEN: Mutex<Option<Token>> = Mutex::new(None);
+/// The context and the length of the live block with an address and an id.
+pub(super) type Find = fn(usize, u64) -> Option<(&'static Context, usize)>;
 
 /// One page of a reply.
 pub(super) struct Page {
@@ -52,39 +51,27 @@ fn prepare(socket: UnixStream) -> io::Result<UnixStream> {
     Ok(socket)
 }
 
-pub(super) fn is_own(token: Token) -> bool {
-    *TOKEN.lock() == Some(token)
-}
-
-/// Starts this process's server, unless it has one.
-pub(super) fn listen() -> io::Result<Token> {
-    let (mut known, mut token) = (TOKEN.lock(), Token::default());
-    if let Some(token) = *known {
-        return Ok(token);
-    }
+/// Starts a server.
+pub(super) fn listen(find: Find) -> io::Result<Token> {
+    let mut token = Token::default();
     getrandom(bytes_of_mut(&mut token), GetRandomFlags::empty())?;
     let listener = UnixListener::bind_addr(&address_of(token)?)?;
     let serve = move || {
         for socket in listener.incoming() {
             // It may be that the process has no descriptor to spare just now.
             let socket = socket.inspect_err(|_| std::thread::sleep(Duration::from_millis(10)));
-            _ = socket.and_then(prepare).and_then(reply);
+            _ = socket.and_then(prepare).and_then(|socket| reply(socket, find));
         }
     };
     std::thread::Builder::new().name("stratapool-ipc".into()).spawn(serve)?;
-    Ok(*known.insert(token))
+    Ok(token)
 }
 
-fn reply(mut socket: UnixStream) -> io::Result<()> {
+fn reply(mut socket: UnixStream, find: Find) -> io::Result<()> {
     let mut request = [0_usize; 2];
     socket.read_exact(bytes_of_mut(&mut request))?;
     let [address, id] = request;
-    let found = index::visit(address, |start, entry| {
-        let is_it = matches!(entry.memory, Memory::Device(_))
-            && (start, entry.id()) == (address, id as u64);
-        is_it.then_some((&entry.owner.context, entry.len))
-    });
-    let (context, len) = found.flatten().ok_or(io::ErrorKind::NotFound)?;
+    let (context, len) = find(address, id as u64).ok_or(io::ErrorKind::NotFound)?;
     let page_at = |address| page_at(context, address).map_err(io::Error::other);
     let (start, end) = (page_at(address)?.start, page_at(address + len - 1)?.end);
     let mut next = start;
@@ -105,7 +92,7 @@ fn reply(mut socket: UnixStream) -> io::Result<()> {
 }
 
 /// The addresses of the page, or the segment, that holds `address`.
-pub(super) fn page_at(context: &Context, address: usize) -> Result<std::ops::Range<usize>> {
+pub(crate) fn page_at(context: &Context, address: usize) -> Result<std::ops::Range<usize>> {
     let (_entered, mut start, mut len) = (context.enter()?, 0, 0);
     // SAFETY: it only writes the range.
     unsafe { context.api.cuMemGetAddressRange_v2(&mut start, &mut len, address) }?;
