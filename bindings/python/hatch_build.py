@@ -2,11 +2,13 @@
 
 import json
 import os
+import runpy
 import shlex
 import shutil
 import subprocess
 import sys
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,11 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 INCLUDE = ROOT / "bindings" / "c" / "include"
+NATIVE = HERE / "native"
+
+# Neither can be imported: this file is loaded by its path, and the package is not built yet.
+adapter = runpy.run_path(str(HERE / "src" / "stratapool" / "_adapter.py"))
+wheel_parts = runpy.run_path(str(HERE / "wheel_parts.py"))
 
 
 def tool(command: str, advice: str) -> list[str]:
@@ -37,13 +44,36 @@ def build_with_cargo(cargo: list[str]) -> dict[str, Path]:
     return {path.name: path for path in map(Path, files)}
 
 
-def build_torch_hook(compiler: list[str], library: Path) -> Path:
-    """Build the functions that PyTorch calls, beside the library."""
-    hook = library.with_name("libstratapool_torch.so")
-    options = ["-std=c++17", "-O2", "-Wall", "-Wextra", "-shared", "-fPIC", "-Wl,-rpath,$ORIGIN"]
-    sources = [f"-I{INCLUDE}", str(HERE / "native" / "torch_hook.cpp"), str(library)]
+def build_hook(compiler: list[str], framework: str, library: Path) -> Path:
+    """Build the functions that a framework calls, beside the library."""
+    hook = library.with_name(f"libstratapool_{framework}.so")
+    options = ["-std=c++20", "-O2", "-Wall", "-Wextra", "-shared", "-fPIC", "-Wl,-rpath,$ORIGIN"]
+    sources = [f"-I{INCLUDE}", str(NATIVE / f"{framework}_hook.cpp"), str(library)]
     subprocess.run([*compiler, *options, *sources, "-o", str(hook)], check=True)
     return hook
+
+
+def build_adapters(library: Path) -> list[Path]:
+    """Build the adapter for each version of PyTorch whose headers can be had."""
+    wanted = os.environ.get("STRATAPOOL_TORCH_VERSIONS")
+    versions = wheel_parts["TORCH_VERSIONS"] if wanted is None else wanted.replace(",", " ").split()
+    folders = []
+    for version in versions:
+        try:
+            includes = [INCLUDE, *wheel_parts["cuda_includes"]()]
+            folders.append(wheel_parts["torch"](version))
+        except wheel_parts["UNAVAILABLE"] as error:
+            print(
+                f"PyTorch {version} will build its adapter on first use: {error}", file=sys.stderr
+            )
+
+    def build(torch: Path) -> Path:
+        output: Path = library.with_name(adapter["file_name"](torch))
+        adapter["build"](output, NATIVE, torch, includes, library)
+        return output
+
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        return list(threads.map(build, folders))
 
 
 class NativeLibraries(BuildHookInterface[Any]):
@@ -58,7 +88,11 @@ class NativeLibraries(BuildHookInterface[Any]):
         compiler = tool(os.environ.get("CXX", "c++"), "install g++, or name a compiler in CXX")
         built = build_with_cargo(cargo)
         library = built["libstratapool_c.so"]
-        for file in (library, build_torch_hook(compiler, library), INCLUDE / "stratapool.h"):
+        hooks = [build_hook(compiler, framework, library) for framework in ("torch", "cupy")]
+        # For a PyTorch that must build its own adapter.
+        for source in (NATIVE / "internal.h", NATIVE / "torch"):
+            build_data["force_include"][str(source)] = f"stratapool/native/{source.name}"
+        for file in (library, *hooks, *build_adapters(library), INCLUDE / "stratapool.h"):
             build_data["force_include"][str(file)] = f"stratapool/{file.name}"
         # `stratapool run` looks beside itself for the library that it preloads.
         for name in ("stratapool", "stratapool-preload"):

@@ -1,4 +1,4 @@
-// The functions that PyTorch's pluggable allocator calls.
+// The functions that PyTorch's pluggable allocator calls, where the adapter in torch/ cannot be had.
 //
 // PyTorch does not check for a null pointer, so a failure must be thrown, which Rust cannot do. This
 // includes none of PyTorch's headers, so that one build serves all its versions.
@@ -12,9 +12,7 @@
 #include <string>
 #include <typeinfo>
 
-#include "stratapool.h"
-
-extern "C" decltype(stratapool_alloc_device) stratapool_framework_alloc;
+#include "internal.h"
 
 namespace {
 

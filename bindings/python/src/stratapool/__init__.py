@@ -1,10 +1,11 @@
-"""One GPU memory pool for PyTorch and CuPy.
+"""One GPU memory pool for PyTorch, CuPy and Numba.
 
-Call `stratapool.torch.install()`, `stratapool.cupy.install()` or both before anything uses the GPU.
-Importing this package imports neither framework, and does not start the driver.
+Call `stratapool.torch.install()`, `stratapool.cupy.install()` or `stratapool.numba.install()`.
+Importing this package imports no framework, and does not start the driver.
 """
 
 from . import cupy as cupy
+from . import numba as numba
 from . import torch as torch
 from ._errors import Error, NoGpuError, TooLateError
 from ._native import library as _library
@@ -20,7 +21,7 @@ from ._settings import (
 
 __version__: str = _library.stratapool_version().decode()
 
-# Without `torch` and `cupy`, which a star import would put in place of the frameworks.
+# Without `torch`, `cupy` and `numba`, which a star import would put in place of the frameworks.
 __all__ = [
     "Allocation",
     "Error",

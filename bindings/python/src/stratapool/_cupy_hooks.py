@@ -1,33 +1,23 @@
-"""The allocators that CuPy calls. Importing this imports CuPy."""
+"""CuPy's pinned memory, captures, streams and IPC handles. Importing this imports CuPy."""
 
 import functools
 import gc
-from collections.abc import Callable
 from ctypes import c_void_p
 from typing import Any
 
 import cupy
 import numpy
 
-from . import _native
+from . import _native, _sharing
+from ._cupy_memory import OutOfMemoryError, keep_stream
 from ._native import check, library
-from ._pool import locate
+from ._pool import locate, stats
+from ._settings import trim_to
 
-# For each live block, the streams that its free will use, with the block's own first. CuPy destroys
-# a stream with its last reference. These are not held by the block's owner, since the collector
-# finalises the objects of a dead cycle in any order.
+# For each live pinned block, the streams that its free will use. CuPy destroys a stream with its
+# last reference. These are not held by the block's owner, since the collector finalises the objects
+# of a dead cycle in any order.
 _streams: dict[int, list[Any]] = {}
-
-
-class OutOfMemoryError(cupy.cuda.memory.OutOfMemoryError):  # type: ignore[misc]
-    """CuPy's own exception, with the pool's figures as its text."""
-
-    def __init__(self, size: int, text: str) -> None:
-        self._size, self._total, self._limit = size, 0, 0
-        self.args = (text,)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._size, *self.args)
 
 
 class PinnedOutOfMemoryError(OutOfMemoryError, cupy.cuda.runtime.CUDARuntimeError):  # type: ignore[misc]
@@ -37,61 +27,74 @@ class PinnedOutOfMemoryError(OutOfMemoryError, cupy.cuda.runtime.CUDARuntimeErro
 
 
 class _Block:
-    """Frees its memory when it goes. To CuPy it is pinned memory, or device memory's owner."""
+    """Pinned memory, which is freed when this goes."""
 
-    __slots__ = ("_home", "ptr", "size")
+    __slots__ = ("ptr", "size")
 
     # The module's names may be gone by the time that the interpreter's exit frees a block.
     _table = _streams
     _library = library
 
-    def __init__(self, ptr: int, size: int, home: Any) -> None:
+    def __init__(self, ptr: int, size: int) -> None:
         self.ptr, self.size = ptr, size
-        self._home: int | None = None if home is None else home.ptr
-        self._table[ptr] = [] if home is None else [home]
+        self._table[ptr] = []
 
     def __del__(self) -> None:
         # The entry goes first, since another thread may get the same address right after the free.
         streams = self._table.pop(self.ptr)
-        if self._home is None:
-            status = self._library.stratapool_free_host(self.ptr)
-        else:
-            status = self._library.stratapool_free_device(self.ptr, self._home)
+        status = self._library.stratapool_free_host(self.ptr)
         del streams
         if status:
             check(status)
 
 
-def _allocate(
-    function: Callable[..., int], error: type[OutOfMemoryError], size: int, *place: int
-) -> int:
-    pointer = c_void_p()
-    status = function(pointer, size, *place)
-    if status == _native.OUT_OF_MEMORY:
-        # As CuPy's own pool does: arrays in dead cycles may hold what is needed.
-        gc.collect()
-        status = function(pointer, size, *place)
-    if status == _native.OUT_OF_MEMORY:
-        raise error(size, f"stratapool: {_native.last_error()}")
-    check(status)
-    return pointer.value or 0
+class PinnedMemoryPool(cupy.cuda.PinnedMemoryPool):  # type: ignore[misc]
+    """What `cupy.get_default_pinned_memory_pool()` gives."""
+
+    def malloc(self, size: int) -> Any:
+        """Allocate pinned memory, which counts towards the current device's pool."""
+        pointer, device = c_void_p(), cupy.cuda.runtime.getDevice()
+        status = library.stratapool_alloc_pinned(pointer, size, device)
+        if status == _native.OUT_OF_MEMORY:
+            # Arrays in dead cycles may hold what is needed.
+            gc.collect()
+            status = library.stratapool_alloc_pinned(pointer, size, device)
+        if status == _native.OUT_OF_MEMORY:
+            raise PinnedOutOfMemoryError(size, f"stratapool: {_native.last_error()}")
+        check(status)
+        memory = _Block(pointer.value, size) if pointer.value else cupy.cuda.PinnedMemory(0)
+        return cupy.cuda.PinnedMemoryPointer(memory, 0)
+
+    def n_free_blocks(self) -> int:
+        """Idle pages can move, so together they count as one block."""
+        return int(stats().pinned.cached_bytes > 0)
+
+    def free_all_blocks(self) -> None:
+        for device in range(cupy.cuda.runtime.getDeviceCount()):
+            trim_to(0, device, pinned=True)
 
 
-def allocate_device(size: int) -> Any:
-    """Allocate on the current device, in the order of the current stream."""
-    device = cupy.cuda.runtime.getDevice()
-    stream = cupy.cuda.get_current_stream(device)
-    ptr = _allocate(library.stratapool_framework_alloc, OutOfMemoryError, size, device, stream.ptr)
-    owner = _Block(ptr, size, stream) if ptr else None
-    return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(ptr, size, owner, device), 0)
+def route_ipc() -> None:
+    """Have CuPy's calls for IPC handles take the pool's memory too."""
+    runtime = cupy.cuda.runtime
+    get, open_, close = runtime.ipcGetMemHandle, runtime.ipcOpenMemHandle, runtime.ipcCloseMemHandle
 
+    @functools.wraps(get)
+    def get_handle(devPtr: int) -> Any:
+        shared = _sharing.share(devPtr)
+        return shared[0] if shared else get(devPtr)
 
-def allocate_pinned(size: int) -> Any:
-    """Allocate pinned memory, which counts towards the current device's pool."""
-    device = cupy.cuda.runtime.getDevice()
-    ptr = _allocate(library.stratapool_alloc_pinned, PinnedOutOfMemoryError, size, device)
-    memory = _Block(ptr, size, None) if ptr else cupy.cuda.PinnedMemory(0)
-    return cupy.cuda.PinnedMemoryPointer(memory, 0)
+    @functools.wraps(open_)
+    def open_handle(handle: bytes, *flags: int, **options: int) -> Any:
+        return _sharing.open_handle(handle, runtime.getDevice()) or open_(handle, *flags, **options)
+
+    @functools.wraps(close)
+    def close_handle(devPtr: int) -> None:
+        if not _sharing.close(devPtr):
+            close(devPtr)
+
+    runtime.ipcGetMemHandle, runtime.ipcOpenMemHandle = get_handle, open_handle
+    runtime.ipcCloseMemHandle = close_handle
 
 
 def announce_captures() -> None:
@@ -122,17 +125,18 @@ def record_stream(array: Any, stream: Any) -> None:
     """See `stratapool.cupy.record_stream`."""
     if not isinstance(getattr(stream, "ptr", None), int):
         raise TypeError(f"expected a CuPy stream, not {type(stream).__name__}")
-    if isinstance(array, cupy.ndarray):
-        start = array.data.mem.ptr
-    elif isinstance(array, numpy.ndarray):
-        block = locate(array.ctypes.data)
-        start = block.address if block else 0
-    else:
+    if not isinstance(array, cupy.ndarray | numpy.ndarray):
         raise TypeError(f"expected a CuPy or NumPy array, not {type(array).__name__}")
     if array.size == 0:
         return
-    if start not in _streams:
+    if isinstance(array, cupy.ndarray):
+        start, is_known = array.data.mem.ptr, keep_stream(array.data.mem, stream)
+    else:
+        block = locate(array.ctypes.data)
+        start = block.address if block else 0
+        is_known = start in _streams
+        if is_known and not any(stream is known for known in _streams[start]):
+            _streams[start].append(stream)
+    if not is_known:
         raise ValueError("CuPy did not get this array's memory from stratapool")
-    if not any(stream is known for known in _streams[start]):
-        _streams[start].append(stream)
     check(library.stratapool_record_stream_until_free(start, stream.ptr))

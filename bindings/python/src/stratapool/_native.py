@@ -15,6 +15,7 @@ OUT_OF_MEMORY = 1
 UNKNOWN_POINTER = 3
 NO_DRIVER = 4
 NO_DEVICE = 5
+UNSUPPORTED = 8
 ALL_DEVICES = -1
 NO_LIMIT = 2**64 - 1
 
@@ -67,6 +68,11 @@ def _load() -> ctypes.CDLL:
     loaded.stratapool_alloc_device.argtypes = [POINTER(c_void_p), c_size_t, c_int, c_void_p]
     loaded.stratapool_framework_alloc.argtypes = loaded.stratapool_alloc_device.argtypes
     loaded.stratapool_alloc_pinned.argtypes = [POINTER(c_void_p), c_size_t, c_int]
+    loaded.stratapool_framework_alloc_idle.argtypes = loaded.stratapool_alloc_pinned.argtypes
+    loaded.stratapool_framework_free_when_idle.argtypes = [c_void_p]
+    loaded.stratapool_framework_share.argtypes = [c_void_p, c_char_p, POINTER(c_size_t)]
+    loaded.stratapool_framework_open_shared.argtypes = [c_char_p, c_int, POINTER(c_size_t)]
+    loaded.stratapool_framework_close_shared.argtypes = [c_void_p]
     loaded.stratapool_alloc_pageable.argtypes = [POINTER(c_void_p), c_size_t]
     loaded.stratapool_free_device.argtypes = [c_void_p, c_void_p]
     loaded.stratapool_free_host.argtypes = [c_void_p]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ._errors import Error, TooLateError
+from ._errors import Error
 from ._probe import driver_has_started, require_gpu
 
 __all__ = ["install", "record_stream"]
@@ -13,9 +13,10 @@ _installed = False
 def install() -> None:
     """Make CuPy allocate its device and pinned memory from the pool. A second call does nothing.
 
+    It does not start CUDA. Arrays that exist already stay where they are.
+
     Raises:
         NoGpuError: There is no driver or device.
-        TooLateError: Arrays from CuPy's own pool are alive on the current device.
     """
     global _installed
     if _installed:
@@ -23,20 +24,19 @@ def install() -> None:
     require_gpu()
     import cupy
 
-    from . import _cupy_hooks
+    from . import _cupy_hooks, _cupy_memory
 
     # To ask CuPy's pools anything would start the driver. Until that has started, they are empty.
     if driver_has_started():
-        if used := cupy.get_default_memory_pool().used_bytes():
-            raise TooLateError(
-                f"CuPy's own pool has {used} bytes in use, which could not be shared. Call"
-                " stratapool.cupy.install() before making any array, or delete the arrays first"
-            )
         cupy.get_default_memory_pool().free_all_blocks()
         cupy.get_default_pinned_memory_pool().free_all_blocks()
     _cupy_hooks.announce_captures()
-    cupy.cuda.set_allocator(_cupy_hooks.allocate_device)
-    cupy.cuda.set_pinned_memory_allocator(_cupy_hooks.allocate_pinned)
+    _cupy_hooks.route_ipc()
+    _cupy_memory.watch_memory_hooks()
+    cupy._default_memory_pool = device = _cupy_memory.MemoryPool()
+    cupy._default_pinned_memory_pool = pinned = _cupy_hooks.PinnedMemoryPool()
+    cupy.cuda.set_allocator(device.malloc)
+    cupy.cuda.set_pinned_memory_allocator(pinned.malloc)
     _installed = True
 
 

@@ -1,46 +1,40 @@
-"""Put PyTorch's device memory on the pool."""
+"""Put PyTorch's device and pinned memory on the pool."""
 
 import ctypes
+import functools
+import os
 import warnings
+from pathlib import Path
+from typing import Any
 
-from . import _native
-from ._errors import Error, NoGpuError, TooLateError
+from . import _adapter, _native, _torch_hook
+from ._errors import NoGpuError
 from ._probe import require_gpu
 
 __all__ = ["install"]
 
-_HOOK = str(_native.HOME / "libstratapool_torch.so")
-_SETTERS = {
-    "set_record_stream_fn": "stratapool_torch_record_stream",
-    "set_begin_allocate_to_pool": "stratapool_framework_capture_begins",
-    "set_end_allocate_to_pool_fn": "stratapool_framework_capture_ended",
-    "set_reset_fn": "stratapool_torch_empty_cache",
-    "set_memory_fraction_fn": "stratapool_torch_set_memory_fraction",
-}
-_TOO_LATE = (
-    "PyTorch already has an allocator in use, and cannot change it. Call stratapool.torch.install()"
-    " at the top of the program, before anything uses CUDA; in a notebook, restart the kernel first"
+_LOST = (
+    "pinned memory, memory statistics, snapshots and history, the profiler's view of memory, the"
+    " memory fraction, MemPool, scratch that graphs share, torch.compile's CUDA graphs,"
+    " cudnn.benchmark, and sending CUDA tensors to other processes"
 )
-
-# Names in libc10 and libc10_cuda. A mangled name changes with the signature that it stands for.
-_ERROR_CONSTRUCTOR = (
-    "_ZN3c105ErrorC2ENS_14SourceLocationENSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE"
+# With either, NCCL registers every segment, whose pages must then stay where they are.
+_NCCL_SWITCHES = (
+    "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK",
+    "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK",
 )
-_OUT_OF_MEMORY_TYPE = "_ZTIN3c1016OutOfMemoryErrorE"
-_GET_ALLOCATOR = "_ZN3c1012GetAllocatorERKNS_10DeviceTypeE"
-_SET_ALLOCATOR = "_ZN3c1012SetAllocatorENS_10DeviceTypeEPNS_9AllocatorEh"
-_CUDA_ALLOCATOR = "_ZN3c104cuda20CUDACachingAllocator9allocatorE"
-_CUDA = ctypes.c_int8(1)
 
 _installed = False
 
 
 def install() -> None:
-    """Make PyTorch allocate all its device memory from the pool. A second call does nothing.
+    """Make PyTorch allocate its device and pinned memory from the pool. A second call does nothing.
+
+    It does not start CUDA. Tensors that exist already stay where they are.
 
     Raises:
         NoGpuError: There is no driver or device, or this PyTorch was built without CUDA.
-        TooLateError: PyTorch has started CUDA already.
+        TooLateError: There is no adapter for this PyTorch, and it has started CUDA already.
     """
     global _installed
     if _installed:
@@ -50,60 +44,55 @@ def install() -> None:
 
     if torch.version.cuda is None:
         raise NoGpuError(f"PyTorch {torch.__version__} has no CUDA support: install a CUDA build")
-    if torch.cuda.is_initialized():
-        raise TooLateError(_TOO_LATE)
-
-    hook = ctypes.CDLL(_HOOK)
-    allocator = torch.cuda.memory.CUDAPluggableAllocator(
-        _HOOK, "stratapool_torch_alloc", "stratapool_torch_free"
-    )
-    for setter, function in _SETTERS.items():
-        if not hasattr(allocator.allocator(), setter):
-            raise Error(f"PyTorch {torch.__version__} lacks {setter}: PyTorch 2.11 has it")
-        getattr(allocator.allocator(), setter)(_address(hook, function))
-
-    # A look-up in a library also searches those that it depends on, and so finds libc10's names.
-    internals = ctypes.CDLL(torch._C.__file__)
-    _teach_error_type(hook, internals)
-    generic_is_cuda = _generic_allocator_is_cudas(internals)
-    try:
-        torch.cuda.memory.change_current_allocator(allocator)
-    except RuntimeError as error:
-        raise TooLateError(_TOO_LATE) from error
-    _installed = True
-    if generic_is_cuda:
-        current = ctypes.c_void_p.in_dll(internals, _CUDA_ALLOCATOR)
-        internals[_SET_ALLOCATOR](_CUDA, current, ctypes.c_uint8(0))
-
-
-def _address(library: ctypes.CDLL, name: str) -> int | None:
-    if not hasattr(library, name):
-        return None
-    return ctypes.cast(library[name], ctypes.c_void_p).value
-
-
-def _teach_error_type(hook: ctypes.CDLL, internals: ctypes.CDLL) -> None:
-    """Let the hook throw what Python sees as `torch.OutOfMemoryError`."""
-    parts = [_address(internals, name) for name in (_ERROR_CONSTRUCTOR, _OUT_OF_MEMORY_TYPE)]
-    if not all(parts):
+    if problem := _install_adapter(torch):
         warnings.warn(
-            "with this build of PyTorch, running out of memory raises RuntimeError"
-            " and not torch.OutOfMemoryError",
-            stacklevel=3,
+            f"stratapool cannot replace the whole allocator of PyTorch {torch.__version__}"
+            f" ({problem}). It falls back to the pluggable one, which lacks {_LOST}",
+            stacklevel=2,
         )
-    hook.stratapool_torch_set_error_type(*map(ctypes.c_void_p, parts))
+        _torch_hook.install()
+    _installed = True
 
 
-def _generic_allocator_is_cudas(internals: ctypes.CDLL) -> bool:
-    """Whether PyTorch's device-neutral code has the very allocator that `torch.cuda` has.
+def _install_adapter(torch: Any) -> str | None:
+    """Return what stood in the way, if anything did."""
+    if not torch.compiled_with_cxx11_abi():
+        return "it was built with the old C++ ABI"
+    try:
+        path = _adapter.find_or_build(_native.HOME, Path(torch.__file__).parent)
+        adapter = ctypes.CDLL(str(path))
+    except (_adapter.BuildError, OSError) as error:
+        return f"building or loading the adapter failed: {error}"
+    switches = (os.environ.get(name, "").lower() for name in _NCCL_SWITCHES)
+    keeps_segments = any(value in ("1", "y", "yes", "t", "true") for value in switches)
+    adapter.stratapool_torch_install.restype = ctypes.c_bool
+    if not adapter.stratapool_torch_install(ctypes.c_bool(keeps_segments)):
+        return f"its allocator is {torch.cuda.get_allocator_backend()}, and not the native one"
+    _mark_shared_handles(torch.UntypedStorage)
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+        torch._C._host_emptyCache()
+    return None
 
-    `change_current_allocator` leaves it behind. Then `torch.accelerator.empty_cache()` would do
-    nothing, and `torch.accelerator.memory_allocated()` would say 0.
-    """
-    names = (_GET_ALLOCATOR, _SET_ALLOCATOR, _CUDA_ALLOCATOR)
-    if not all(hasattr(internals, name) for name in names):
-        return False
-    get = internals[_GET_ALLOCATOR]
-    get.restype = ctypes.c_void_p
-    generic: int | None = get(ctypes.byref(_CUDA))
-    return generic == ctypes.c_void_p.in_dll(internals, _CUDA_ALLOCATOR).value
+
+class _Handle(bytes):
+    """An IPC handle that installs the pool where it is unpickled, since only that can open it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _receive, (bytes(self),)
+
+
+def _receive(handle: bytes) -> bytes:
+    install()
+    return handle
+
+
+def _mark_shared_handles(storage_type: Any) -> None:
+    share = storage_type._share_cuda_
+
+    @functools.wraps(share)
+    def share_cuda(*arguments: Any, **options: Any) -> tuple[Any, ...]:
+        device, handle, *rest = share(*arguments, **options)
+        return device, handle and _Handle(handle), *rest
+
+    storage_type._share_cuda_ = share_cuda

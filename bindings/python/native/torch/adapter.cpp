@@ -1,0 +1,22 @@
+// Puts the pool in the place of PyTorch's caching allocators. Their interfaces change with each
+// version of PyTorch, so this is built for just one. It is one unit, since PyTorch's headers are
+// slow to compile.
+
+#include <pthread.h>
+
+#include "allocator.h"
+#include "pinned.h"
+
+// Returns false, and changes nothing, unless PyTorch's caching allocator is in use.
+extern "C" [[gnu::visibility("default")]] bool stratapool_torch_install(bool keeps_segments) {
+    using namespace stratapool;
+    CUDAAllocator &native = *allocator.load();
+    if (native.name() != "native") return false;
+    pthread_atfork(nullptr, nullptr, [] { is_forked = Allocator::instance->initialized(); });
+    Allocator::instance = new Allocator(native, keeps_segments);
+    PinnedAllocator::instance = new PinnedAllocator(*at::getHostAllocator(c10::kCUDA));
+    allocator.store(Allocator::instance);
+    c10::SetAllocator(c10::kCUDA, Allocator::instance);
+    at::setHostAllocator(c10::kCUDA, PinnedAllocator::instance);
+    return true;
+}
