@@ -28,11 +28,11 @@ def _training(model: Any, losses: Pass) -> Pass:
     return one_pass
 
 
-def gpt2_train(lengths: list[int]) -> Pass:
+def gpt2_train(lengths: list[int], layers: int = 12) -> Pass:
     """GPT-2: a step of AdamW in mixed precision for each length, on a batch of 8."""
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    config = GPT2Config()
+    config = GPT2Config(n_layer=layers)
     with torch.device("cuda"):
         model = GPT2LMHeadModel(config)
 

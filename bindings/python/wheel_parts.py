@@ -96,5 +96,4 @@ def torch(version: str) -> Path:
 
 def cuda_includes() -> list[Path]:
     """Return the folders of the CUDA runtime's headers."""
-    include = "nvidia/cu13/include/"
-    return [fetch(requirement, (include,)) / include for requirement in CUDA_HEADERS]
+    return [fetch(it, ("nvidia/",)) / "nvidia" / "cu13" / "include" for it in CUDA_HEADERS]

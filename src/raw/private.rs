@@ -72,6 +72,11 @@ impl PrivatePool {
         self.poll(&mut state)
     }
 
+    /// Gives the blocks that a capture has left pending their fence, so that the next one can have them.
+    pub fn fence(&self) -> Result<()> {
+        self.poll(&mut self.state.lock())
+    }
+
     /// Makes a free range a block again.
     pub fn claim(&self, address: usize, size: usize) -> Result<()> {
         self.settle()?;

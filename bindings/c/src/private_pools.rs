@@ -48,6 +48,12 @@ pub extern "C" fn stratapool_private_free_later(pool: &PrivatePool, address: usi
     boundary(|| Ok(pool.free_later(address)?))
 }
 
+/// A capture in the pool has ended.
+#[unsafe(no_mangle)]
+pub extern "C" fn stratapool_private_fence(pool: &PrivatePool) -> Status {
+    boundary(|| Ok(pool.fence()?))
+}
+
 /// Makes a free range a block again.
 #[unsafe(no_mangle)]
 pub extern "C" fn stratapool_private_claim(

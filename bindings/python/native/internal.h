@@ -24,6 +24,7 @@ stratapool_status stratapool_private_alloc(stratapool_private *, size_t size, st
                                            void **pointer, size_t *new_chunk);
 stratapool_status stratapool_private_free(stratapool_private *, void *pointer);
 stratapool_status stratapool_private_free_later(stratapool_private *, void *pointer);
+stratapool_status stratapool_private_fence(stratapool_private *);
 stratapool_status stratapool_private_claim(stratapool_private *, void *pointer, size_t size);
 stratapool_status stratapool_private_detach_chunk(stratapool_private *, void **chunk);
 

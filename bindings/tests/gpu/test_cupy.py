@@ -45,7 +45,6 @@ def test_pinned_transfers_on_several_streams():
     assert stratapool.locate(results[0].ctypes.data).residency == "pinned"
     assert cupy.asarray(results[5].copy()).sum().item() == 16 * results[5].size
     assert cupy.empty(0).size == cupyx.empty_pinned(0).size == 0
-    assert cupy.get_default_memory_pool().total_bytes() == 0
 
 
 @isolated()
@@ -148,17 +147,61 @@ def test_running_out_raises_cupys_error_and_the_program_goes_on():
 
 
 @isolated()
-def test_installing_too_late():
+def test_installing_late_and_the_default_pools_figures():
     import cupy
+    import cupyx
 
     early = cupy.empty(10)
-    with pytest.raises(stratapool.TooLateError, match="before making any array"):
-        stratapool.cupy.install()
-    del early
     stratapool.cupy.install()
-    assert cupy.get_default_memory_pool().total_bytes() == 0
-    late = cupy.empty(10)
+    pool, late = cupy.get_default_memory_pool(), cupy.empty(10)
     assert stratapool.locate(late.data.ptr).requested_bytes == 80
+    assert cupy.cuda.get_allocator() == pool.malloc and pool.used_bytes() == 1024
+    cupy.empty(100 * MIB, "uint8")
+    assert pool.free_bytes() == pool.total_bytes() - 1024 >= 100 * MIB
+    del early, late
+    pool.free_all_blocks()
+    assert pool.total_bytes() == pool.n_free_blocks() == 0
+    cupyx.empty_pinned(MIB)
+    cupy.get_default_pinned_memory_pool().free_all_blocks()
+    assert stratapool.stats().pinned.reserved_bytes == 0
+    with pytest.raises(OverflowError):
+        cupy.cuda.alloc(-1)
+    with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
+        cupy.cuda.alloc(1 << 40)
+
+
+@isolated(CUPY_GPU_MEMORY_LIMIT=str(64 * MIB))
+def test_cupys_limit_counts_its_own_arrays():
+    cupy, _ = pooled_cupy()
+    pool, first = cupy.get_default_memory_pool(), cupy.empty(40 * MIB, "uint8")
+    with pytest.raises(cupy.cuda.memory.OutOfMemoryError, match="limit set to: 67,108,864"):
+        cupy.empty(40 * MIB, "uint8")
+    pool.set_limit(size=80 * MIB)
+    assert pool.get_limit() == first.size + cupy.empty(40 * MIB, "uint8").size
+    pool.set_limit(size=MIB)
+    with pytest.raises(MemoryError):
+        cupy.empty(1)
+    pool.set_limit(size=0)
+    assert cupy.empty(100 * MIB, "uint8").data.ptr and stratapool.stats().device.limit_bytes is None
+
+
+@isolated()
+def test_memory_hooks_hear_of_each_block():
+    cupy, _ = pooled_cupy()
+    hook, heard = cupy.cuda.MemoryHook(), []
+    events = [
+        f"{it}_{when}process" for it in ("malloc", "alloc", "free") for when in ("pre", "post")
+    ]
+    for event in events:
+        setattr(hook, event, lambda event=event, **facts: heard.append((event, facts)))
+    with hook:
+        array = cupy.empty(1000, "uint8")
+        facts = {"device_id": 0, "mem_size": 1024, "mem_ptr": array.data.ptr}
+        facts["pmem_id"] = id(array.data.mem)
+        del array
+    cupy.empty(1)
+    assert [event for event, _ in heard] == [events[it] for it in (0, 2, 3, 1, 4, 5)]
+    assert heard[3][1] == facts | {"size": 1000} and heard[5][1] == facts
 
 
 @isolated()

@@ -1,12 +1,12 @@
 """PyTorch on the pool."""
 
 import gc
-import time
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import stratapool
-from isolation import MIB, isolated
+from isolation import MIB, isolated, run
 
 # About a quarter of a second, for `torch.cuda._sleep`.
 LONG = 500_000_000
@@ -19,17 +19,14 @@ def pooled_torch():
     return torch
 
 
+def empty(size: int):
+    import torch
+
+    return torch.empty(size, dtype=torch.uint8, device="cuda")
+
+
 def device() -> stratapool.Usage:
     return stratapool.stats().device
-
-
-def wait_for_graphs_to_go(torch) -> None:
-    """The driver reports a graph's end some time later, from a thread of its own."""
-    gc.collect()
-    deadline = time.monotonic() + 10
-    while device().pending_bytes:
-        assert time.monotonic() < deadline, stratapool.report()
-        torch.cuda.synchronize()
 
 
 @isolated()
@@ -114,6 +111,14 @@ def test_a_data_loader_with_forked_workers():
 
 
 @isolated()
+def test_forked_workers_read_a_pinned_data_set():
+    torch = pooled_torch()
+    data = torch.arange(MIB).pin_memory().view(16, -1)
+    loader = torch.utils.data.DataLoader(data, num_workers=2, multiprocessing_context="fork")
+    assert sum(batch.sum().item() for batch in loader) == sum(range(MIB))
+
+
+@isolated()
 def test_a_graph_keeps_its_memory_and_gives_it_back():
     torch = pooled_torch()
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
@@ -127,7 +132,6 @@ def test_a_graph_keeps_its_memory_and_gives_it_back():
         torch.cuda.current_stream().wait_stream(side)
         result = branch + (given + 1) * 5
         del doubled, branch
-    assert device().pending_bytes >= 8 * MIB
     torch.cuda.empty_cache()
 
     for value in range(5):
@@ -142,9 +146,8 @@ def test_a_graph_keeps_its_memory_and_gives_it_back():
         assert all((tensor == -1).all() for tensor in bystanders)
 
     del graph, result, given, bystanders
-    wait_for_graphs_to_go(torch)
     torch.cuda.empty_cache()
-    assert device().reserved_bytes - device().live_bytes <= 8 * MIB
+    assert device().reserved_bytes <= 8 * MIB
 
 
 @isolated()
@@ -207,52 +210,76 @@ def test_running_out_raises_pytorchs_error_and_the_program_goes_on():
 
 
 @isolated()
-def test_installing_too_late():
+def test_installing_after_cuda_has_started():
     import torch
 
-    torch.ones(1, device="cuda")
-    with pytest.raises(stratapool.TooLateError, match="at the top of the program"):
-        stratapool.torch.install()
-    assert torch.ones(1, device="cuda").item() == 1 and device().reserved_bytes == 0
+    early, pinned, graph = empty(MIB).fill_(1), torch.ones(9).pin_memory(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = early + 1
+    empty(100 * MIB)
+    before = torch.cuda.memory_allocated()
+    stratapool.torch.install()
+    assert torch.cuda.memory_reserved() < 100 * MIB
+
+    late = empty(MIB)
+    assert stratapool.locate(late.data_ptr()) and not stratapool.locate(early.data_ptr())
+    assert torch.cuda.memory_allocated() == before + MIB
+    early.record_stream(torch.cuda.Stream())
+    with torch.cuda.graph(second := torch.cuda.CUDAGraph(), pool=graph.pool()):
+        output = output + 1
+    graph.replay()
+    second.replay()
+    assert (output == 3).all() and pinned.cuda(non_blocking=True).sum().item() == 9
+    del early, late, output, graph, second
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() <= 2 * MIB
 
 
 @isolated()
-def test_what_the_hook_cannot_support_fails_loudly():
+def test_cudnn_tries_its_algorithms():
     torch = pooled_torch()
+    torch.backends.cudnn.benchmark = True
     tensor = torch.ones(1, 1, 8, 8, device="cuda")
-
-    def benchmarked_convolution() -> None:
-        with torch.backends.cudnn.flags(enabled=True, benchmark=True):
-            torch.nn.functional.conv2d(tensor, tensor)
-
-    silent = []
-    for name, attempt in {
-        "memory_allocated": torch.cuda.memory_allocated,
-        "max_memory_reserved": torch.cuda.max_memory_reserved,
-        "memory_summary": torch.cuda.memory_summary,
-        "reset_peak_memory_stats": torch.cuda.reset_peak_memory_stats,
-        "accelerator.memory_allocated": torch.accelerator.memory_allocated,
-        "memory_snapshot": torch.cuda.memory_snapshot,
-        "_record_memory_history": torch.cuda.memory._record_memory_history,
-        "set_per_process_memory_fraction": lambda: torch.cuda.set_per_process_memory_fraction(0.5),
-        "MemPool": torch.cuda.MemPool,
-        "sharing between processes": tensor.untyped_storage()._share_cuda_,
-        "cudnn.benchmark": benchmarked_convolution,
-    }.items():
-        try:
-            silent.append((name, attempt()))
-        except RuntimeError as error:
-            assert "support" in str(error), name
-    assert not silent
     assert torch.nn.functional.conv2d(tensor, tensor).item() == 64
 
 
-@isolated()
-def test_compiled_code_runs_and_its_cuda_graphs_fail_loudly():
+def another_version(cache: str) -> None:
+    """Have PyTorch pass for a build that the wheel has no adapter for."""
+    os.environ["XDG_CACHE_HOME"] = cache
+    stratapool._adapter.file_name = lambda _: "libstratapool_torch-other.so"
+
+
+def build_on_first_use(cache: str) -> None:
+    another_version(cache)
     torch = pooled_torch()
-    given = torch.arange(1000.0, device="cuda")
-    assert torch.equal(torch.compile(lambda x: x * 2 + 1)(given), given * 2 + 1)
-    graphed = torch.compile(lambda x: x * 2 + 1, mode="reduce-overhead")
+    tensor = empty(MIB)
+    assert torch.cuda.memory_allocated() == stratapool.locate(tensor.data_ptr()).requested_bytes
+
+
+def test_another_version_builds_its_adapter_once(tmp_path):
+    run(build_on_first_use, str(tmp_path))
+    run(build_on_first_use, str(tmp_path), CXX="false")
+
+
+def fall_back(cache: str) -> None:
+    another_version(cache)
+    with pytest.warns(UserWarning, match="no-compiler.*lacks.*statistics"):
+        torch = pooled_torch()
+    tensor = empty(MIB)
+    assert stratapool.locate(tensor.data_ptr())
     with pytest.raises(RuntimeError, match="support"):
-        for _ in range(3):
-            graphed(given)
+        torch.cuda.memory_allocated()
+    with pytest.raises(torch.OutOfMemoryError):
+        empty(1 << 40)
+
+
+def fall_back_too_late(cache: str) -> None:
+    another_version(cache)
+    empty(1)
+    with pytest.warns(UserWarning), pytest.raises(stratapool.TooLateError):
+        stratapool.torch.install()
+
+
+@pytest.mark.parametrize("body", [fall_back, fall_back_too_late])
+def test_with_no_compiler_it_falls_back_to_the_pluggable_allocator(body, tmp_path):
+    run(body, str(tmp_path), CXX="no-compiler")

@@ -16,7 +16,8 @@ extern "C" [[gnu::visibility("default")]] bool stratapool_torch_install(bool kee
     Allocator::instance = new Allocator(native, keeps_segments);
     PinnedAllocator::instance = new PinnedAllocator(*at::getHostAllocator(c10::kCUDA));
     allocator.store(Allocator::instance);
-    c10::SetAllocator(c10::kCUDA, Allocator::instance);
-    at::setHostAllocator(c10::kCUDA, PinnedAllocator::instance);
+    // A lower priority than that of PyTorch's own, which differs between versions, is ignored.
+    c10::SetAllocator(c10::kCUDA, Allocator::instance, UINT8_MAX);
+    at::setHostAllocator(c10::kCUDA, PinnedAllocator::instance, UINT8_MAX);
     return true;
 }

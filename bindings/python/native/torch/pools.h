@@ -61,9 +61,11 @@ class Pools {
             return it.pool->device == device && it.pool->id == id;
         });
         if (route != routes_.end()) {
+            const auto pool = route->pool;
             routes_.erase(route);
             is_routing_ = !routes_.empty();
             stratapool_framework_capture_ended();
+            check_free(stratapool_private_fence(pool->memory));
         }
         native_.endAllocateToPool(device, id);
     }

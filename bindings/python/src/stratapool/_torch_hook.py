@@ -56,7 +56,7 @@ def install() -> None:
         raise TooLateError(_TOO_LATE) from error
     if generic_is_cuda:
         current = ctypes.c_void_p.in_dll(internals, _CUDA_ALLOCATOR)
-        internals[_SET_ALLOCATOR](_CUDA, current, ctypes.c_uint8(0))
+        internals[_SET_ALLOCATOR](_CUDA, current, ctypes.c_uint8(255))
 
 
 def _address(library: ctypes.CDLL, name: str) -> int | None:
