@@ -8,7 +8,7 @@ use std::sync::Arc;
 use crate::backend::{AnyStream, StreamKind, StreamToken};
 use crate::copy::queue_fenced;
 use crate::error::{Error, Result};
-use crate::order::{Intent, Tracking, Use};
+use crate::order::{Intent, Part, Tracking, Use};
 use crate::request::{Access, Request};
 use crate::residency::Residency;
 use crate::stats::{Allocation, Owner};
@@ -92,6 +92,12 @@ pub struct Block<'a>(pub(crate) Origin<'a>);
 
 pub(crate) enum Origin<'a> {
     Pooled(Held<'a>),
+    /// Some of a typed buffer's bytes.
+    Part {
+        block: Box<Held<'a>>,
+        address: usize,
+        len: usize,
+    },
     /// A piece of a CPU arena's chunk.
     Bumped {
         address: usize,
@@ -121,9 +127,17 @@ impl Deref for Held<'_> {
 }
 
 impl Held<'_> {
-    /// What a write through `&mut` is. A lent block may have other borrowers.
-    pub(crate) fn write_intent(&self) -> Intent {
-        if matches!(self, Self::Owned(_)) { Intent::Exclusive } else { Intent::Write }
+    /// Whether nothing else can use the block while this is borrowed exclusively.
+    pub(crate) fn is_sole_owner(&self) -> bool {
+        matches!(self, Self::Owned(block) if block.is_sole_handle())
+    }
+
+    /// The use of the block for as long as this one could last, however long this one does.
+    pub(crate) fn share(&self) -> Self {
+        match self {
+            Self::Owned(block) => Self::Owned(block.share()),
+            Self::Lent(block) => Self::Lent(block),
+        }
     }
 }
 
@@ -143,11 +157,37 @@ impl<'a> Block<'a> {
         from.allocate(Request::array::<T>(len, access)?)?.into_held()
     }
 
-    /// Every typed buffer starts here.
+    /// The `len` bytes of `block` from `address` on.
+    pub(crate) fn part_of(block: Held<'a>, address: usize, len: usize) -> Self {
+        Self(if len == block.len() {
+            Origin::Pooled(block)
+        } else {
+            Origin::Part { block: Box::new(block), address, len }
+        })
+    }
+
+    /// The block that this one lies in, its own address, and how many values of `T` it holds.
+    pub(crate) fn into_values<T>(self) -> Result<(Held<'a>, usize, usize)> {
+        let (address, bytes, size) = (self.address() as usize, self.len(), size_of::<T>());
+        if bytes > 0 && !(bytes.is_multiple_of(size) && address.is_multiple_of(align_of::<T>())) {
+            let name = std::any::type_name::<T>();
+            let fault =
+                format!("{bytes} bytes at {address:#x} are not whole, aligned values of {name}");
+            return Err(Error::Shape(fault.into()));
+        }
+        let block = match self.0 {
+            Origin::Part { block, .. } => *block,
+            _ => self.into_held()?,
+        };
+        Ok((block, address, bytes.checked_div(size).unwrap_or(0)))
+    }
+
+    /// Every new typed buffer starts here.
     #[inline(always)]
     pub(crate) fn into_held(self) -> Result<Held<'a>> {
         match self.0 {
             Origin::Pooled(held) => Ok(held),
+            Origin::Part { .. } => Err(Error::Unsupported("the block is only a part of one")),
             Origin::Bumped { .. } => Err(Error::Unsupported("CPU scratch is handed out as slices")),
         }
     }
@@ -157,7 +197,7 @@ impl<'a> Block<'a> {
     pub fn address(&self) -> u64 {
         match &self.0 {
             Origin::Pooled(block) => block.address() as u64,
-            Origin::Bumped { address, .. } => *address as u64,
+            Origin::Part { address, .. } | Origin::Bumped { address, .. } => *address as u64,
         }
     }
 
@@ -174,7 +214,7 @@ impl<'a> Block<'a> {
     pub fn len(&self) -> usize {
         match &self.0 {
             Origin::Pooled(block) => block.len(),
-            Origin::Bumped { len, .. } => *len,
+            Origin::Part { len, .. } | Origin::Bumped { len, .. } => *len,
         }
     }
 
@@ -188,6 +228,7 @@ impl<'a> Block<'a> {
     pub fn residency(&self) -> Residency {
         match &self.0 {
             Origin::Pooled(block) => block.residency(),
+            Origin::Part { block, .. } => block.residency(),
             Origin::Bumped { .. } => Residency::Pageable,
         }
     }
@@ -196,6 +237,7 @@ impl<'a> Block<'a> {
     pub fn allocation(&self) -> Allocation {
         match self.0 {
             Origin::Pooled(ref block) => block.describe(),
+            Origin::Part { ref block, .. } => block.describe(),
             Origin::Bumped { address, len, padding, tag, worker } => Allocation {
                 address: address as u64,
                 requested_bytes: len,
@@ -219,6 +261,7 @@ impl<'a> Block<'a> {
     pub fn record_stream<'s>(&self, stream: impl Into<StreamToken<'s>>) -> Result<()> {
         match &self.0 {
             Origin::Pooled(block) => record_stream(block, stream.into().0),
+            Origin::Part { block, .. } => record_stream(block, stream.into().0),
             Origin::Bumped { .. } => Ok(()),
         }
     }
@@ -233,7 +276,9 @@ impl<'a> Block<'a> {
     /// As for [`record_stream`](Self::record_stream). The block is then never reused.
     pub fn free_on<'s>(self, stream: impl Into<StreamToken<'s>>) -> Result<()> {
         let recorded = self.record_stream(stream);
-        if let Origin::Pooled(Held::Owned(block)) = &self.0 {
+        if let Origin::Pooled(block) = &self.0
+            && block.is_sole_owner()
+        {
             block.leave_home();
             if recorded.is_err() {
                 block.lose_track();
@@ -246,10 +291,11 @@ impl<'a> Block<'a> {
 pub(crate) fn record_stream(block: &RawBlock, stream: &dyn AnyStream) -> Result<()> {
     let Some(driver) = &block.shared().driver else { return Ok(()) };
     let raw = driver.identify(stream.stream())?;
-    let intent = Intent::Unordered;
     let recorded = match stream.kind() {
-        StreamKind::Borrowed => queue_fenced(&**driver, raw, [Some((block, intent))], || Ok(())),
-        _ => block.begin(Use { stream: raw, intent, tracking: Tracking::Lazy(stream) }).map(drop),
+        StreamKind::Borrowed => {
+            queue_fenced(&**driver, raw, [Some((block, Intent::Unordered, Part::WHOLE))], || Ok(()))
+        }
+        _ => block.begin(Use::unordered(raw, Tracking::Lazy(stream))).map(drop),
     };
     recorded.inspect_err(|_| block.lose_track())
 }

@@ -42,7 +42,7 @@
 //! | `cache` | the blocks of one stream or thread |
 //! | `heap`, `order` | pages and segments; who may touch a block, and when |
 //! | `policy`, `request` | tuning constants and decisions; what is asked of an allocator |
-//! | `backend` | the only code that calls a driver: `Cuda` or `Sim` |
+//! | `backend`, `tag` | the only code that calls a driver: `Cuda` or `Sim`; the text of tags |
 //! | `range`, `list`, `size`, `process` | the range allocator; a list that only grows; sizes as text; forks and exit |
 //! | `thread` | the identity of threads |
 //! | `sync`, `error` | locks and atomics; errors |
@@ -82,6 +82,7 @@ mod size;
 mod stats;
 mod store;
 mod sync;
+mod tag;
 mod thread;
 
 /// The version of cudarc whose types this crate takes.
@@ -91,10 +92,10 @@ pub use allocator::{Allocator, Block};
 pub use arena::{CpuScope, CpuWorker, GpuScope, GpuWorker};
 pub use backend::cuda::Cuda;
 pub use backend::sim::{Sim, SimFault, SimGraph, SimHold, SimMemory, SimStream};
-pub use backend::{Backend, Call, Calls, StreamToken};
+pub use backend::{Backend, BackendStream, Call, Calls, StreamToken};
 pub use buffer::{
     DeviceArray, DeviceBuffer, DeviceView, HostBuffer, OnStream, PinnedArray, PinnedBuffer,
-    PinnedRead, PinnedWrite, PitchedArray, PitchedBuffer, PitchedView, Transfer,
+    PinnedRead, PinnedView, PinnedWrite, PitchedArray, PitchedBuffer, PitchedView, Transfer,
 };
 pub use error::{Error, OutOfMemory, Result};
 pub use heap::HeapMode;
@@ -148,8 +149,9 @@ struct Manual;
 /// The names that most programs need.
 pub mod prelude {
     pub use crate::{
-        Access, Allocator, Backend, Block, CpuWorker, Cuda, DeviceArray, DeviceBuffer, DeviceView,
-        Error, GpuWorker, HeapMode, HostBuffer, HostPool, PinnedArray, PinnedBuffer, PitchedArray,
-        PitchedBuffer, PitchedView, Pool, PooledStream, Request, Residency, Sim, Transfer,
+        Access, Allocator, Backend, BackendStream, Block, CpuWorker, Cuda, DeviceArray,
+        DeviceBuffer, DeviceView, Error, GpuWorker, HeapMode, HostBuffer, HostPool, PinnedArray,
+        PinnedBuffer, PinnedView, PitchedArray, PitchedBuffer, PitchedView, Pool, PooledStream,
+        Request, Residency, Sim, Transfer,
     };
 }

@@ -2,6 +2,7 @@
 
 use crate::backend::StreamToken;
 use crate::error::{Error, Result};
+use crate::tag::intern;
 
 /// The largest alignment that a request may have: the smallest page.
 pub(crate) const MAX_ALIGN: usize = 2 << 20;
@@ -65,9 +66,12 @@ impl<'s> Request<'s> {
     }
 
     /// Names the allocation, for [`Pool::locate`](crate::Pool::locate) and reports.
+    ///
+    /// The process keeps one copy of each different tag until it ends. So name a model or a layer, and not
+    /// each request that a server gets.
     #[inline]
-    pub fn tag(self, tag: &'static str) -> Self {
-        Self { tag: Some(tag), ..self }
+    pub fn tag(self, tag: &str) -> Self {
+        Self { tag: Some(intern(tag)), ..self }
     }
 
     /// The number of bytes asked for.
@@ -98,6 +102,14 @@ impl<'s> Request<'s> {
     #[inline]
     pub(crate) fn or_tag(self, tag: Option<&'static str>) -> Self {
         Self { tag: self.tag.or(tag), ..self }
+    }
+
+    /// Raises the alignment to `align`. If either is bad, that one stays, for [`validate`](Self::validate).
+    #[inline]
+    pub(crate) fn or_align(self, align: usize) -> Self {
+        let is_raised =
+            self.align.is_power_of_two() && (align > self.align || !align.is_power_of_two());
+        if is_raised { self.align(align) } else { self }
     }
 
     /// After this, rounding the size up and adding the alignment cannot overflow.

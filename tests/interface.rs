@@ -22,6 +22,7 @@ const _: () = {
         sent::<GpuWorker<B>>();
         shared::<(DeviceBuffer<f32, B>, DeviceView<f32, B>, OnStream<B>)>();
         shared::<(PitchedBuffer<f32, B>, PitchedView<f32, B>, PinnedBuffer<f32, B>)>();
+        shared::<PinnedView<f32, B>>();
         shared::<Transfer<PinnedBuffer<f32, B>, DeviceBuffer<f32, B>>>();
     }
     handle::<(Cuda, Sim, HostPool, Builder, Request, Access, StreamToken)>();

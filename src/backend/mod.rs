@@ -21,7 +21,7 @@ pub(crate) use calls::CallLog;
 pub use calls::{Call, Calls};
 pub(crate) use driver::{Capture, Driver, Event, Fence, Graph, Page, Segment, Source, Stopwatch};
 pub(crate) use polling::{about_to_poll, is_polling};
-pub use public::Backend;
+pub use public::{Backend, BackendStream};
 pub(crate) use rows::{Rows, Shape};
 pub use stream::StreamToken;
 pub(crate) use stream::{AnyStream, RawStream, StreamKey, StreamKind};

@@ -4,10 +4,13 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Deref, RangeBounds};
 
+use cudarc::driver::DeviceRepr;
+
 use super::{DeviceView, Span};
-use crate::allocator::Held;
+use crate::allocator::{Block, Held};
 use crate::backend::Backend;
 use crate::backend::cuda::Cuda;
+use crate::error::{Error, Result};
 
 /// Values in device memory that a pool gave out: a [`DeviceArray`] that may live as long as it likes.
 /// It stands in for cudarc's `CudaSlice`.
@@ -50,6 +53,69 @@ impl<'a, T, B: Backend> DeviceArray<'a, T, B> {
         Self { view, invariant: PhantomData }
     }
 
+    /// A block of device memory as values. `Block::from` goes the other way.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unsupported`] if the block is not on a device, [`Error::WrongContext`] if it is another
+    /// backend's, or [`Error::Shape`] if it is not whole, aligned values. The block is then dropped.
+    ///
+    /// # Safety
+    ///
+    /// Each value is valid for `T`, or is written before it is read. If the block is a part of a buffer,
+    /// what is written is valid for that buffer's type. Work that was given the block's bare address has
+    /// finished, or the program orders it.
+    pub unsafe fn from_block(block: Block<'a>) -> Result<Self>
+    where
+        T: DeviceRepr,
+    {
+        let (block, address, len) = block.into_values::<T>()?;
+        let home = block.home().ok_or(Error::Unsupported("the block is not on a device"))?;
+        home.stream.downcast::<B::Stream>().ok_or(Error::WrongContext)?;
+        let span = Span::within(block, address as u64, len * size_of::<T>());
+        Ok(Self::writing(DeviceView::new(span, len)))
+    }
+
+    /// The values, only to read from now on.
+    pub fn into_view(self) -> DeviceView<'a, T, B> {
+        self.view
+    }
+
+    /// As [`DeviceView::slice`], but it borrows this array, as do the next five.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> DeviceView<'_, T, B> {
+        self.as_view().slice(range)
+    }
+
+    /// As [`DeviceView::try_slice`].
+    pub fn try_slice(&self, range: impl RangeBounds<usize>) -> Option<DeviceView<'_, T, B>> {
+        self.as_view().try_slice(range)
+    }
+
+    /// As [`DeviceView::split_at`].
+    pub fn split_at(&self, mid: usize) -> (DeviceView<'_, T, B>, DeviceView<'_, T, B>) {
+        self.as_view().split_at(mid)
+    }
+
+    /// As [`DeviceView::try_split_at`].
+    pub fn try_split_at(&self, mid: usize) -> Option<(DeviceView<'_, T, B>, DeviceView<'_, T, B>)> {
+        self.as_view().try_split_at(mid)
+    }
+
+    /// As [`DeviceView::chunks_exact`].
+    pub fn chunks_exact(&self, size: usize) -> impl Iterator<Item = DeviceView<'_, T, B>> {
+        self.as_view().chunks_exact(size)
+    }
+
+    /// As [`DeviceView::transmute`].
+    ///
+    /// # Safety
+    ///
+    /// The bytes are valid values of `S`.
+    pub unsafe fn transmute<S>(&self, len: usize) -> Option<DeviceView<'_, S, B>> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.as_view().transmute(len) }
+    }
+
     /// All the values, to write.
     pub fn as_view_mut(&mut self) -> DeviceArray<'_, T, B> {
         self.slice_mut(..)
@@ -61,7 +127,7 @@ impl<'a, T, B: Backend> DeviceArray<'a, T, B> {
     ///
     /// If the range is out of bounds.
     pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> DeviceArray<'_, T, B> {
-        DeviceArray::writing(self.view.slice(range))
+        DeviceArray::writing(self.slice(range))
     }
 
     /// Some of the values, to write, unless the range is out of bounds.
@@ -69,17 +135,35 @@ impl<'a, T, B: Backend> DeviceArray<'a, T, B> {
         &mut self,
         range: impl RangeBounds<usize>,
     ) -> Option<DeviceArray<'_, T, B>> {
-        self.view.try_slice(range).map(DeviceArray::writing)
+        self.try_slice(range).map(DeviceArray::writing)
     }
 
-    /// The values before `mid` and the rest, both to write.
+    /// The values before `mid` and the rest, both to write. Two streams can work on them at once.
     ///
     /// # Panics
     ///
     /// If `mid` is beyond the end.
     pub fn split_at_mut(&mut self, mid: usize) -> (DeviceArray<'_, T, B>, DeviceArray<'_, T, B>) {
-        let (front, back) = self.view.split_at(mid);
+        let (front, back) = self.split_at(mid);
         (DeviceArray::writing(front), DeviceArray::writing(back))
+    }
+
+    /// The values before `mid` and the rest, both to write, unless `mid` is beyond the end.
+    pub fn try_split_at_mut(
+        &mut self,
+        mid: usize,
+    ) -> Option<(DeviceArray<'_, T, B>, DeviceArray<'_, T, B>)> {
+        (mid <= self.len()).then(|| self.split_at_mut(mid))
+    }
+
+    /// Parts of `size` values each, to write. Call it on [`as_view_mut`](Self::as_view_mut) to keep the
+    /// buffer. Otherwise the parts own the memory together, and the last to drop frees it.
+    ///
+    /// # Panics
+    ///
+    /// If `size` is 0 or does not divide the length.
+    pub fn chunks_exact_mut(self, size: usize) -> impl Iterator<Item = Self> {
+        self.view.chunks_exact(size).map(Self::writing)
     }
 
     /// The first bytes as `len` values of another type to write, if there are enough and they are
@@ -90,7 +174,15 @@ impl<'a, T, B: Backend> DeviceArray<'a, T, B> {
     /// The bytes are valid values of `S`, and what is written is valid for `T`.
     pub unsafe fn transmute_mut<S>(&mut self, len: usize) -> Option<DeviceArray<'_, S, B>> {
         // SAFETY: the caller's promise includes this call's.
-        unsafe { self.view.transmute(len) }.map(DeviceArray::writing)
+        unsafe { self.transmute(len) }.map(DeviceArray::writing)
+    }
+}
+
+/// The same bytes, with no type. The block remembers the work that is queued on them.
+impl<'a, T, B> From<DeviceArray<'a, T, B>> for Block<'a> {
+    fn from(array: DeviceArray<'a, T, B>) -> Self {
+        let Span { block, address, bytes, .. } = array.view.span;
+        Self::part_of(block, address as usize, bytes)
     }
 }
 

@@ -5,7 +5,8 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
 use super::Values;
-use crate::allocator::Held;
+use crate::allocator::{Block, Held, Origin};
+use crate::error::{Error, Result};
 use crate::residency::Residency;
 use crate::stats::Allocation;
 
@@ -27,6 +28,28 @@ impl<T> HostBuffer<T> {
         Values::new(self.block.address(), self.len)
     }
 
+    /// A block of pageable memory as values. `Block::from` goes the other way.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unsupported`] if the block is not pageable or is a part of a buffer, or [`Error::Shape`]
+    /// if it is not whole, aligned values. The block is then dropped.
+    ///
+    /// # Safety
+    ///
+    /// Each value is valid for `T`, or is written before it is read.
+    pub unsafe fn from_block(block: Block<'static>) -> Result<Self>
+    where
+        T: Copy,
+    {
+        let bytes = block.len();
+        let (block, _, len) = block.into_values::<T>()?;
+        if block.residency() != Residency::Pageable || block.len() != bytes {
+            return Err(Error::Unsupported("a host buffer is a whole block of pageable memory"));
+        }
+        Ok(Self::new(block, len))
+    }
+
     /// The first address.
     pub fn address(&self) -> u64 {
         self.block.address() as u64
@@ -40,6 +63,13 @@ impl<T> HostBuffer<T> {
     /// The buffer's owner, tag and sizes.
     pub fn allocation(&self) -> Allocation {
         self.block.describe()
+    }
+}
+
+/// The same bytes, with no type.
+impl<T> From<HostBuffer<T>> for Block<'static> {
+    fn from(buffer: HostBuffer<T>) -> Self {
+        Self(Origin::Pooled(buffer.block))
     }
 }
 

@@ -1,6 +1,7 @@
 //! Typed buffers over blocks.
 
 mod device;
+mod guards;
 mod host;
 mod owned;
 mod pinned;
@@ -10,14 +11,19 @@ mod transfer_rows;
 mod view;
 
 use std::marker::PhantomData;
+use std::ops::Range;
 
 pub use device::{DeviceArray, DeviceBuffer};
+pub use guards::{PinnedRead, PinnedWrite};
 pub use host::HostBuffer;
 pub use owned::Transfer;
-pub use pinned::{PinnedArray, PinnedBuffer, PinnedRead, PinnedWrite};
+pub use pinned::{PinnedArray, PinnedBuffer, PinnedView};
 pub use pitched::{PitchedArray, PitchedBuffer, PitchedView};
 pub(crate) use view::Span;
 pub use view::{DeviceView, OnStream};
+
+use crate::order::Part;
+use crate::store::RawBlock;
 
 /// A run of values in host memory that may not be initialised yet.
 pub(crate) struct Values<T> {
@@ -33,11 +39,24 @@ impl<T> Values<T> {
     }
 
     #[inline]
+    fn addresses(&self) -> Range<usize> {
+        self.address..self.address + self.len * size_of::<T>()
+    }
+
+    #[inline]
+    fn part_of(&self, block: &RawBlock) -> Part {
+        block.part(self.address, self.addresses().len())
+    }
+
+    #[inline]
     pub(crate) fn as_ptr(&self) -> *mut [T] {
-        std::ptr::slice_from_raw_parts_mut(
-            std::ptr::with_exposed_provenance_mut(self.address),
-            self.len,
-        )
+        // A run with no values may come from a block of another type, at any address.
+        let address = if self.len == 0 {
+            self.address.next_multiple_of(align_of::<T>())
+        } else {
+            self.address
+        };
+        std::ptr::slice_from_raw_parts_mut(std::ptr::with_exposed_provenance_mut(address), self.len)
     }
 
     /// # Safety

@@ -7,13 +7,13 @@ use std::task::{Context, Poll};
 
 use cudarc::driver::DeviceRepr;
 
-use super::{DeviceArray, PinnedArray};
+use super::{DeviceArray, DeviceView, PinnedArray, PinnedView};
 use crate::backend::{Backend, Fence, StreamToken, about_to_poll};
 use crate::copy::{Queue, WakeUp};
 #[cfg(doc)]
 use crate::error::Error;
 use crate::error::Result;
-use crate::order::{Intent, Tracking, Use};
+use crate::order::{Tracking, Use};
 use crate::store::RawBlock;
 
 /// An upload or a download that is under way. It owns its source `S` and its destination `D`, and
@@ -46,41 +46,63 @@ pub struct Transfer<S, D> {
     wake_up: Option<WakeUp>,
 }
 
-impl<'h, 'd, T: DeviceRepr, B: Backend> Transfer<PinnedArray<'h, T, B>, DeviceArray<'d, T, B>> {
-    /// Queues a copy to the device on `stream`.
+/// What an upload can own as its source.
+trait PinnedSource<T, B> {
+    fn array(&self) -> &PinnedArray<'_, T, B>;
+}
+
+/// What a download can own as its source.
+trait DeviceSource<T, B> {
+    fn view(&self) -> &DeviceView<'_, T, B>;
+}
+
+/// Each of the types derefs to the target.
+macro_rules! sources {
+    ($source:ident, $method:ident, $target:ident: $($type:ty),*) => {$(
+        impl<T, B> $source<T, B> for $type {
+            fn $method(&self) -> &$target<'_, T, B> {
+                self
+            }
+        }
+    )*};
+}
+
+sources!(PinnedSource, array, PinnedArray: PinnedArray<'_, T, B>, PinnedView<'_, T, B>, Arc<PinnedArray<'_, T, B>>);
+sources!(DeviceSource, view, DeviceView: DeviceView<'_, T, B>, DeviceArray<'_, T, B>, Arc<DeviceArray<'_, T, B>>);
+
+#[expect(private_bounds, reason = "the documentation lists the sources")]
+impl<'d, T: DeviceRepr, B: Backend, S: PinnedSource<T, B>> Transfer<S, DeviceArray<'d, T, B>> {
+    /// Queues a copy to the device on `stream`, from a [`PinnedArray`], an `Arc` of one, or a [`PinnedView`].
     ///
     /// # Errors
     ///
     /// [`Error::LengthMismatch`], [`Error::Unsupported`] in a capture, or the driver's failure. The
     /// buffers are then dropped.
-    pub fn upload(
-        from: PinnedArray<'h, T, B>,
-        mut to: DeviceArray<'d, T, B>,
-        stream: &Arc<B::Stream>,
-    ) -> Result<Self> {
+    pub fn upload(from: S, mut to: DeviceArray<'d, T, B>, stream: &Arc<B::Stream>) -> Result<Self> {
         let fence = Queue::new(&to.span.block, stream)?.fence()?;
-        to.upload(&from, stream)?;
+        to.upload(from.array(), stream)?;
         Queue::new(&to.span.block, stream)?.record(&fence)?;
         Ok(Self::new((from, to), |(_, to)| &to.span.block, fence))
     }
 }
 
-impl<'h, 'd, T: DeviceRepr, B: Backend> Transfer<DeviceArray<'d, T, B>, PinnedArray<'h, T, B>> {
-    /// Queues a copy from the device on `stream`.
+#[expect(private_bounds, reason = "the documentation lists the sources")]
+impl<'h, T: DeviceRepr, B: Backend, S: DeviceSource<T, B>> Transfer<S, PinnedArray<'h, T, B>> {
+    /// Queues a copy from the device on `stream`, from a [`DeviceArray`], an `Arc` of one, or a [`DeviceView`].
     ///
     /// # Errors
     ///
     /// As for [`upload`](Self::upload).
     pub fn download(
-        from: DeviceArray<'d, T, B>,
+        from: S,
         mut to: PinnedArray<'h, T, B>,
         stream: &Arc<B::Stream>,
     ) -> Result<Self> {
-        let queue = Queue::new(&from.span.block, stream)?;
+        let queue = Queue::new(&from.view().span.block, stream)?;
         let fence = queue.fence()?;
-        from.download(&mut to, stream)?;
+        from.view().download(&mut to, stream)?;
         queue.record(&fence)?;
-        Ok(Self::new((from, to), |(from, _)| &from.span.block, fence))
+        Ok(Self::new((from, to), |(from, _)| &from.view().span.block, fence))
     }
 }
 
@@ -136,11 +158,7 @@ impl<S, D> Transfer<S, D> {
         driver.check_running(raw, "a graph cannot wait for a transfer outside it")?;
         self.fence.hold_back(raw)?;
         // The work comes after this call, so even a borrowed stream is fenced only at the free.
-        block.begin(Use {
-            stream: raw,
-            intent: Intent::Unordered,
-            tracking: Tracking::Lazy(stream),
-        })?;
+        block.begin(Use::unordered(raw, Tracking::Lazy(stream)))?;
         Ok(buffers)
     }
 

@@ -167,7 +167,8 @@ impl<'a, T, B: Backend> PitchedView<'a, T, B> {
         let block = Held::Lent(&self.bytes.span.block);
         let mut region = PitchedView::new(block, columns.len(), rows.len(), self.pitch);
         let offset = rows.start * self.pitch + columns.start * size_of::<T>();
-        region.bytes.view.span.address = self.address() + offset as u64;
+        let bytes = &mut region.bytes.view;
+        (bytes.span.address, bytes.span.bytes) = (self.address() + offset as u64, bytes.len);
         Some(region)
     }
 

@@ -79,7 +79,7 @@ impl<T: DeviceRepr, B: Backend> DeviceView<'_, T, B> {
     /// [`Error::LengthMismatch`], or the driver's failure.
     pub fn download(&self, to: &mut PinnedArray<T, B>, stream: &Arc<B::Stream>) -> Result<()> {
         same_length(self.len(), to.len())?;
-        let (to, from) = (to.side(Intent::Exclusive), self.span.side(Intent::Read));
+        let (to, from) = (to.side(to.write_intent()), self.span.side(Intent::Read));
         // SAFETY: the lengths are equal, and the destination is borrowed exclusively.
         unsafe { self.copy(to, from, stream) }
     }
@@ -121,6 +121,15 @@ impl<T: DeviceRepr, B: Backend> DeviceView<'_, T, B> {
         unsafe {
             Queue::new(&self.span.block, stream)?.copy(to, from, Shape::line(self.num_bytes()))
         }
+    }
+}
+
+/// As [`DeviceView::to_vec`].
+impl<T: DeviceRepr, B: Backend> TryFrom<DeviceArray<'_, T, B>> for Vec<T> {
+    type Error = Error;
+
+    fn try_from(array: DeviceArray<'_, T, B>) -> Result<Self> {
+        array.to_vec()
     }
 }
 

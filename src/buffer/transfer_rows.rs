@@ -99,7 +99,7 @@ impl<T: DeviceRepr, B: Backend> PitchedView<'_, T, B> {
         stride: usize,
         stream: &Arc<B::Stream>,
     ) -> Result<()> {
-        let to = to.side(Intent::Exclusive).pitch(self.host_pitch(to.len(), stride)?);
+        let to = to.side(to.write_intent()).pitch(self.host_pitch(to.len(), stride)?);
         // SAFETY: the destination has the rows, and is borrowed exclusively.
         unsafe { self.copy(to, self.side(Intent::Read), stream) }
     }

@@ -10,11 +10,11 @@ use std::sync::Arc;
 use once_cell::race::OnceBox;
 
 use crate::allocator::{Held, record_stream};
-use crate::backend::Backend;
 use crate::backend::cuda::Cuda;
+use crate::backend::{Backend, RawStream};
 use crate::copy::Side;
 use crate::error::Result;
-use crate::order::{Home, Intent, Tracking, Use};
+use crate::order::{Home, Intent, Part, Tracking, Use};
 use crate::residency::Residency;
 use crate::stats::Allocation;
 use crate::sync::unmodelled::Mutex;
@@ -23,6 +23,7 @@ use crate::sync::unmodelled::Mutex;
 pub(crate) struct Span<'a> {
     pub block: Held<'a>,
     pub address: u64,
+    pub bytes: usize,
     pub anchors: Anchors,
 }
 
@@ -45,7 +46,31 @@ impl Drop for Anchors {
 impl<'a> Span<'a> {
     #[inline]
     pub(crate) fn whole(block: Held<'a>) -> Self {
-        Self { address: block.address() as u64, block, anchors: Anchors::default() }
+        Self {
+            address: block.address() as u64,
+            bytes: block.len(),
+            block,
+            anchors: Anchors::default(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn within(block: Held<'a>, address: u64, bytes: usize) -> Self {
+        Self { block, address, bytes, anchors: Anchors::default() }
+    }
+
+    pub(crate) fn part(&self) -> Part {
+        self.block.part(self.address as usize, self.bytes)
+    }
+
+    /// Work on these bytes.
+    pub(crate) fn use_on<'t>(
+        &self,
+        stream: RawStream,
+        intent: Intent,
+        tracking: Tracking<'t>,
+    ) -> Use<'t> {
+        Use { stream, intent, part: self.part(), tracking }
     }
 
     pub(crate) fn home(&self) -> &Home {
@@ -57,20 +82,36 @@ impl<'a> Span<'a> {
     }
 
     pub(super) fn side(&self, intent: Intent) -> Side<'_> {
-        Side::in_block(&self.block, self.address as usize, intent)
+        Side::in_block(&self.block, self.address as usize, self.bytes, intent)
     }
 
     /// Starts a write through `&mut`, which also ends any launch's borrow.
     pub(crate) fn write_intent(&mut self) -> Intent {
         self.anchors = Anchors::default();
-        self.block.write_intent()
+        let is_exclusive = self.part() == Part::WHOLE && self.block.is_sole_owner();
+        if is_exclusive { Intent::Exclusive } else { Intent::Write }
     }
 }
 
 /// Values in device memory, to read. A [`DeviceArray`](super::DeviceArray) derefs to one, and
 /// [`slice`](Self::slice) makes one of a part.
 ///
-/// The pool orders work by whole blocks, so work on one part waits for writes to any other.
+/// Work on a view is ordered against work on the parts that overlap it, so it must stay inside the view.
+///
+/// A part of a view borrows the buffer, not the view:
+///
+/// ```
+/// # use stratapool::prelude::*;
+/// # let sim = Sim::new();
+/// # let (stream, pool) = (sim.new_stream(), Pool::builder().build(sim)?);
+/// let values = pool.device(&stream).copy_of(&[1, 2, 3, 4])?;
+/// let middle = values.slice(1..).slice(..2);
+/// assert_eq!(middle.to_vec()?, [2, 3]);
+/// # Ok::<(), Error>(())
+/// ```
+///
+/// Where a function that takes `&DeviceView` is given a whole buffer, the parts that it makes share the
+/// ownership of the memory, which is freed when the last of them and the buffer have dropped.
 pub struct DeviceView<'a, T, B = Cuda> {
     pub(crate) span: Span<'a>,
     pub(super) len: usize,
@@ -122,7 +163,8 @@ impl<'a, T, B: Backend> DeviceView<'a, T, B> {
 
     /// A view of all the values.
     pub fn as_view(&self) -> DeviceView<'_, T, B> {
-        self.slice(..)
+        let Span { block, address, bytes, .. } = &self.span;
+        DeviceView::new(Span::within(Held::Lent(block), *address, *bytes), self.len)
     }
 
     /// A view of some of the values.
@@ -130,12 +172,12 @@ impl<'a, T, B: Backend> DeviceView<'a, T, B> {
     /// # Panics
     ///
     /// If the range is out of bounds.
-    pub fn slice(&self, range: impl RangeBounds<usize>) -> DeviceView<'_, T, B> {
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Self {
         self.try_slice(range).expect("the range is out of bounds")
     }
 
     /// A view of some of the values, unless the range is out of bounds.
-    pub fn try_slice(&self, range: impl RangeBounds<usize>) -> Option<DeviceView<'_, T, B>> {
+    pub fn try_slice(&self, range: impl RangeBounds<usize>) -> Option<Self> {
         within(range, self.len).map(|range| self.part(range.start * size_of::<T>(), range.len()))
     }
 
@@ -144,8 +186,28 @@ impl<'a, T, B: Backend> DeviceView<'a, T, B> {
     /// # Panics
     ///
     /// If `mid` is beyond the end.
-    pub fn split_at(&self, mid: usize) -> (DeviceView<'_, T, B>, DeviceView<'_, T, B>) {
+    pub fn split_at(&self, mid: usize) -> (Self, Self) {
         (self.slice(..mid), self.slice(mid..))
+    }
+
+    /// Views of the values before `mid` and of the rest, unless `mid` is beyond the end.
+    pub fn try_split_at(&self, mid: usize) -> Option<(Self, Self)> {
+        self.try_slice(..mid).zip(self.try_slice(mid..))
+    }
+
+    /// Views of `size` values each.
+    ///
+    /// # Panics
+    ///
+    /// If `size` is 0 or does not divide the length, as cudarc's does.
+    pub fn chunks_exact(&self, size: usize) -> impl Iterator<Item = Self> + use<'a, T, B> {
+        assert!(
+            size > 0 && self.len.is_multiple_of(size),
+            "{} values are not chunks of {size}",
+            self.len
+        );
+        let all = self.slice(..);
+        (0..self.len).step_by(size).map(move |start| all.slice(start..start + size))
     }
 
     /// The first bytes as `len` values of another type, if there are enough and they are aligned.
@@ -153,17 +215,14 @@ impl<'a, T, B: Backend> DeviceView<'a, T, B> {
     /// # Safety
     ///
     /// The bytes are valid values of `S`.
-    pub unsafe fn transmute<S>(&self, len: usize) -> Option<DeviceView<'_, S, B>> {
+    pub unsafe fn transmute<S>(&self, len: usize) -> Option<DeviceView<'a, S, B>> {
         let fits = len.checked_mul(size_of::<S>())? <= self.num_bytes();
         (fits && self.address().is_multiple_of(align_of::<S>() as u64)).then(|| self.part(0, len))
     }
 
-    fn part<S>(&self, offset: usize, len: usize) -> DeviceView<'_, S, B> {
-        let block = Held::Lent(&self.span.block);
-        DeviceView::new(
-            Span { address: self.span.address + offset as u64, ..Span::whole(block) },
-            len,
-        )
+    fn part<S>(&self, offset: usize, len: usize) -> DeviceView<'a, S, B> {
+        let (address, bytes) = (self.span.address + offset as u64, len * size_of::<S>());
+        DeviceView::new(Span::within(self.span.block.share(), address, bytes), len)
     }
 
     /// The values as an argument of work on `stream` that may read and write them. The work then runs
@@ -233,11 +292,11 @@ impl<B: Backend> OnStream<'_, B> {
     /// If the stream is another backend's, or the driver fails.
     pub fn address(self) -> Result<u64> {
         let stream = self.span.home().stream.driver.identify(&**self.stream)?;
-        self.span.block.begin(Use {
+        self.span.block.begin(self.span.use_on(
             stream,
-            intent: self.intent,
-            tracking: Tracking::Lazy(self.stream),
-        })?;
+            self.intent,
+            Tracking::Lazy(self.stream),
+        ))?;
         Ok(self.span.address)
     }
 }

@@ -3,7 +3,7 @@
 
 use crate::backend::{Driver, RawStream};
 use crate::error::Result;
-use crate::order::{Destination, Intent, Timeline, Tracking, Use, Uses};
+use crate::order::{Destination, Intent, Part, SlotNumber, Timeline, Tracking, Use, Uses};
 use crate::store::RawBlock;
 
 /// A block whose stream has been made to wait for its conflicting uses.
@@ -11,27 +11,27 @@ struct Prepared<'a> {
     block: &'a RawBlock,
     uses: &'a Uses,
     next: Use<'a>,
-    noted_before: u64,
+    replaced: Option<SlotNumber>,
 }
 
 /// Queues `work` after the conflicting uses of `blocks`, and notes it as a use of each.
 pub(crate) fn queue_fenced<const N: usize>(
     driver: &dyn Driver,
     stream: RawStream,
-    blocks: [Option<(&RawBlock, Intent)>; N],
+    blocks: [Option<(&RawBlock, Intent, Part)>; N],
     work: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
     let mut tracked = [const { None }; N];
-    for (place, (block, intent)) in tracked.iter_mut().zip(blocks.into_iter().flatten()) {
-        let next = Use { stream, intent, tracking: Tracking::Promised };
-        *place = block.tracked_uses()?.map(|uses| Prepared { block, uses, next, noted_before: 0 });
+    for (place, (block, intent, part)) in tracked.iter_mut().zip(blocks.into_iter().flatten()) {
+        let next = Use { stream, intent, part, tracking: Tracking::Promised };
+        *place = block.tracked_uses()?.map(|uses| Prepared { block, uses, next, replaced: None });
     }
     if tracked.iter().all(Option::is_none) {
         return work();
     }
     let destination = Destination::of(driver, stream)?.ok_or(Destination::BLOCKED)?;
-    for Prepared { block, uses, next, noted_before } in tracked.iter_mut().flatten() {
-        *noted_before = uses.prepare(block.home(), next, &destination)?;
+    for Prepared { block, uses, next, replaced } in tracked.iter_mut().flatten() {
+        *replaced = uses.prepare(block.home(), next, &destination)?;
     }
     let capture = destination.capture();
     let fence = driver.event(stream.context, capture.is_some())?;
@@ -44,8 +44,8 @@ pub(crate) fn queue_fenced<const N: usize>(
     let milestone = (destination.confirm(driver, stream).inspect_err(|_| fence.discard()))
         .and(recorded)
         .or_else(|error| outcome.clone().and(Err(error)))?;
-    for Prepared { block, uses, next, noted_before } in tracked.iter().flatten() {
-        uses.finish(block.home(), next, capture, *noted_before, milestone.clone());
+    for Prepared { block, uses, next, replaced } in tracked.iter().flatten() {
+        uses.finish(block.home(), next, capture, *replaced, milestone.clone());
     }
     unfenced.into_iter().flatten().for_each(|block| block.resolve());
     outcome

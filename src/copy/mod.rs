@@ -11,4 +11,4 @@ pub(crate) use fenced::queue_fenced;
 pub(crate) use pipeline::WORTH_STAGING;
 pub(crate) use queue::{Queue, Side};
 pub(crate) use staging::{Lender, Staging};
-pub(crate) use waker::WakeUp;
+pub(crate) use waker::{WakeUp, passed};

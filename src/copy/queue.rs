@@ -8,7 +8,7 @@ use super::staging::Staging;
 use crate::backend::sealed::Stream;
 use crate::backend::{Driver, Fence, RawStream, Rows, Shape};
 use crate::error::Result;
-use crate::order::Intent;
+use crate::order::{Intent, Part};
 use crate::residency::Residency;
 use crate::store::{RawBlock, Shared};
 
@@ -20,14 +20,22 @@ pub(crate) struct Side<'a> {
     rows: Rows,
     /// The block that the pool keeps until the copy has run. `None` for host memory that is borrowed
     /// only for the call.
-    block: Option<(&'a RawBlock, Intent)>,
+    block: Option<(&'a RawBlock, Intent, Part)>,
 }
 
 impl<'a> Side<'a> {
-    /// The bytes from `address` on, which lie in `block`.
-    pub(crate) fn in_block(block: &'a RawBlock, address: usize, intent: Intent) -> Self {
+    /// The `bytes` from `address` on, which lie in `block`.
+    pub(crate) fn in_block(
+        block: &'a RawBlock,
+        address: usize,
+        bytes: usize,
+        intent: Intent,
+    ) -> Self {
         let is_pageable = block.residency() == Residency::Pageable;
-        Self { block: (!is_pageable).then_some((block, intent)), ..Self::slice(address) }
+        Self {
+            block: (!is_pageable).then_some((block, intent, block.part(address, bytes))),
+            ..Self::slice(address)
+        }
     }
 
     pub(crate) fn slice(address: usize) -> Self {
@@ -95,7 +103,7 @@ impl<'a, S: Stream> Queue<'a, S> {
         let (direction, host, device) = match (to.block, from.block) {
             (_, None) => (Direction::Upload, from.rows, to),
             (None, _) => (Direction::Download, to.rows, from),
-            (Some((to_block, _)), Some((from_block, _))) => {
+            (Some((to_block, ..)), Some((from_block, ..))) => {
                 let contexts = device_context(to_block).zip(device_context(from_block));
                 return match contexts.filter(|&pair| pair != (self.raw.context, self.raw.context)) {
                     None => self.using([from, to], direct),
@@ -155,7 +163,7 @@ impl<'a, S: Stream> Queue<'a, S> {
     ) -> Result<()> {
         let blocks = sides.map(|side| side.block);
         let drivers =
-            blocks.iter().flatten().filter_map(|(block, _)| block.shared().driver.as_ref());
+            blocks.iter().flatten().filter_map(|(block, ..)| block.shared().driver.as_ref());
         for driver in drivers.filter(|driver| driver.context() != self.raw.context) {
             // The block's own driver must learn that another context uses its memory.
             driver.identify(&**self.stream)?;

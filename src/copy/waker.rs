@@ -7,10 +7,11 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak};
-use std::task::Waker;
+use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
 use crate::backend::{Fence, about_to_poll};
+use crate::error::Result;
 use crate::process::{PerProcess, before_exit, sleep_precisely};
 use crate::sync::unmodelled::{Condvar, Mutex};
 
@@ -58,6 +59,20 @@ impl WakeUp {
         }
         Self { _entry: entry }
     }
+}
+
+/// Ends once the fence has passed or failed.
+pub(crate) async fn passed(fence: Fence) -> Result<()> {
+    let mut _wake_up = None;
+    std::future::poll_fn(|context| {
+        let _polling = about_to_poll();
+        if fence.has_passed()? {
+            return Poll::Ready(Ok(()));
+        }
+        _wake_up = Some(WakeUp::new(fence.clone(), context.waker().clone()));
+        Poll::Pending
+    })
+    .await
 }
 
 fn watch() {

@@ -113,12 +113,13 @@ impl Debugger {
         Ok(this.checker())
     }
 
-    /// Watches a block that the CPU is about to read, if it is pinned and in checked mode.
+    /// Watches the part of a block that the CPU is about to read, if it is pinned and in checked mode.
     #[inline]
-    pub(crate) fn on_read(block: &RawBlock) -> Option<Reading> {
+    pub(crate) fn on_read(block: &RawBlock, part: Range<usize>) -> Option<Reading> {
         let this: &Self = (block.shared().observer()? as &dyn Any).downcast_ref()?;
+        let readers = this.readers.as_ref().filter(|_| !part.is_empty())?;
         // SAFETY: the memory is pinned, and `on_free` ends the watch.
-        Some(unsafe { this.readers.as_ref().filter(|_| block.len() > 0)?.watch(block.describe()) })
+        Some(unsafe { readers.watch(block.describe(), part) })
     }
 
     fn record(&self, action: Action, block: &LiveBlock) {

@@ -5,6 +5,7 @@
 //! borrow has ended, so any later use of the block through the pool ends the watch with no verdict.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::damage::Checker;
@@ -12,8 +13,12 @@ use crate::process::ForkEpoch;
 use crate::stats::{Allocation, Damage};
 use crate::sync::unmodelled::Mutex;
 
-/// A block, and the bytes that it had.
-type Snapshot = (Allocation, Arc<[u8]>);
+/// The bytes that a part of a block had.
+struct Snapshot {
+    block: Allocation,
+    part: Range<usize>,
+    bytes: Arc<[u8]>,
+}
 
 /// The watched blocks, by address.
 pub(super) struct Readers {
@@ -36,11 +41,11 @@ impl Readers {
 
     /// # Safety
     ///
-    /// The block is host memory, and [`forget`](Self::forget) is called before it is freed.
-    pub(super) unsafe fn watch(self: &Arc<Self>, block: Allocation) -> Reading {
+    /// The part is host memory of the block, and [`forget`](Self::forget) is called before that is freed.
+    pub(super) unsafe fn watch(self: &Arc<Self>, block: Allocation, part: Range<usize>) -> Reading {
         // SAFETY: the caller's promise.
-        let (address, bytes) = (block.address, Arc::<[u8]>::from(unsafe { bytes_of(&block) }));
-        self.watched.lock().insert(address, (block, bytes.clone()));
+        let (address, bytes) = (block.address, Arc::<[u8]>::from(unsafe { bytes_of(&part) }));
+        self.watched.lock().insert(address, Snapshot { block, part, bytes: bytes.clone() });
         Reading { readers: self.clone(), address, bytes }
     }
 
@@ -50,19 +55,20 @@ impl Readers {
 
     /// Reports the blocks that have changed, each once.
     pub(super) fn verify_all(&self) {
-        self.watched.lock().retain(|_, (block, bytes)| self.verify(block, bytes));
+        self.watched.lock().retain(|_, snapshot| self.verify(snapshot));
     }
 
     /// The caller holds the lock, so the block cannot be freed meanwhile.
-    fn verify(&self, block: &Allocation, before: &[u8]) -> bool {
+    fn verify(&self, Snapshot { block, part, bytes: before }: &Snapshot) -> bool {
         // SAFETY: a watched block is live.
-        let now = unsafe { bytes_of(block) };
-        if now == before {
+        let now = unsafe { bytes_of(part) };
+        if now == &**before {
             return true;
         }
         let mut changed = (0..now.len()).filter(|&at| now[at] != before[at]);
         if let Some(first) = changed.next() {
-            let (allocation, offset, bytes) = (block.clone(), first as isize, 1 + changed.count());
+            let offset = (part.start - block.address as usize + first) as isize;
+            let (allocation, bytes) = (block.clone(), 1 + changed.count());
             self.checker.add(|| vec![Damage { allocation, offset, bytes, was_being_read: true }]);
         }
         false
@@ -75,10 +81,10 @@ impl Drop for Reading {
             return;
         }
         let mut watched = self.readers.watched.lock();
-        if let Some((block, bytes)) = watched.get(&self.address)
-            && Arc::ptr_eq(bytes, &self.bytes)
+        if let Some(snapshot) = watched.get(&self.address)
+            && Arc::ptr_eq(&snapshot.bytes, &self.bytes)
         {
-            self.readers.verify(block, bytes);
+            self.readers.verify(snapshot);
             watched.remove(&self.address);
         }
     }
@@ -86,9 +92,9 @@ impl Drop for Reading {
 
 /// # Safety
 ///
-/// The block is live host memory for as long as the slice is used.
-unsafe fn bytes_of(block: &Allocation) -> &[u8] {
-    let start = std::ptr::with_exposed_provenance(block.address as usize);
+/// The part is live host memory for as long as the slice is used.
+unsafe fn bytes_of(part: &Range<usize>) -> &[u8] {
+    let start = std::ptr::with_exposed_provenance(part.start);
     // SAFETY: the caller's promise.
-    unsafe { std::slice::from_raw_parts(start, block.requested_bytes) }
+    unsafe { std::slice::from_raw_parts(start, part.len()) }
 }

@@ -8,7 +8,7 @@ use cudarc::driver::{CudaContext, CudaStream};
 use super::convert::failed;
 use super::peek;
 use crate::backend::cuda::{self, Api, Context, Cuda, Device, Frontend, raw_handle};
-use crate::backend::{Backend, RawStream, StreamKey, StreamKind, sealed};
+use crate::backend::{Backend, BackendStream, RawStream, StreamKey, StreamKind, sealed};
 use crate::error::{Error, Result};
 use crate::sync::Ordering;
 use crate::thread::ThreadId;
@@ -67,6 +67,16 @@ impl Cuda {
 
 impl Backend for Cuda {
     type Stream = CudaStream;
+
+    fn new_stream(&self) -> Result<Arc<CudaStream>> {
+        self.context().new_stream().map_err(failed("cuStreamCreate"))
+    }
+}
+
+impl BackendStream for CudaStream {
+    fn synchronize(&self) -> Result<()> {
+        CudaStream::synchronize(self).map_err(failed("cuStreamSynchronize"))
+    }
 }
 
 impl Frontend for Arc<CudaContext> {

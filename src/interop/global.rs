@@ -201,7 +201,7 @@ fn unless_deferred<R>(stream: &CudaStream, result: R) -> Result<R> {
 
 impl<T: DeviceRepr> DeviceBuffer<T> {
     /// A copy in the same pool and with the same tag, made on the home stream. If that pool has been
-    /// dropped, the copy is in the global one.
+    /// dropped, the copy is in the global one. It has the default alignment.
     ///
     /// # Errors
     ///

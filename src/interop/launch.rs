@@ -67,7 +67,7 @@ impl Span<'_> {
             self.stream::<CudaStream>().context().is_managing_stream_synchronization();
         let at_home = || {
             let tracking = if home_tracks { OFFERED } else { Tracking::Untracked(home.handle()) };
-            Ok(Use { stream: home.raw, intent, tracking })
+            Ok(self.use_on(home.raw, intent, tracking))
         };
         let handle = peek::launch_handle(launch).map(raw_handle);
         // Every context's default streams have the same handles.
@@ -81,11 +81,9 @@ impl Span<'_> {
         match handle.zip(peek::launch_context(launch)) {
             Some((handle, (context, tracks))) => match RawStream::new(context, handle) {
                 stream if stream == home.raw => at_home(),
-                stream => Ok(Use {
-                    stream,
-                    intent,
-                    tracking: if tracks { OFFERED } else { Tracking::None },
-                }),
+                stream => {
+                    Ok(self.use_on(stream, intent, if tracks { OFFERED } else { Tracking::None }))
+                }
             },
             None if home_tracks => {
                 Err(Error::Unsupported("this cudarc hides a launch's stream: use `.on(&stream)`"))
@@ -113,7 +111,7 @@ impl Span<'_> {
     ) -> Result<impl FnOnce() -> Result<Fence>> {
         let driver = &self.home().stream.driver;
         let raw = driver.identify(&**stream)?;
-        self.block.begin(Use { stream: raw, intent, tracking: Tracking::Lazy(stream) })?;
+        self.block.begin(self.use_on(raw, intent, Tracking::Lazy(stream)))?;
         Ok(move || new_fence(&**driver, raw.context, true))
     }
 }
@@ -152,11 +150,7 @@ unsafe impl<'a, 'b: 'a> PushKernelArg<OnStream<'b>> for LaunchArgs<'a> {
             // Once other threads take part, an event now is safer than a fence from outside later.
             let is_lazy = raw == home.raw && !span.home().timeline.is_contested();
             let eager = !is_lazy && stream.context().is_managing_stream_synchronization();
-            Use {
-                stream: raw,
-                intent,
-                tracking: if eager { OFFERED } else { Tracking::Lazy(stream) },
-            }
+            span.use_on(raw, intent, if eager { OFFERED } else { Tracking::Lazy(stream) })
         });
         span.push(self, next, stream);
         self

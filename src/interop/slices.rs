@@ -9,10 +9,13 @@ use cudarc::driver::{
 
 use super::convert::defer;
 use super::tracker::{OFFERED, Tracker};
+use crate::allocator::Held;
 use crate::backend::sealed::Stream;
-use crate::buffer::{DeviceArray, DeviceView, HostBuffer, PinnedArray, PinnedRead, PinnedWrite};
+use crate::buffer::{
+    DeviceArray, DeviceView, HostBuffer, PinnedArray, PinnedRead, PinnedView, PinnedWrite, Span,
+};
 use crate::error::{Error, Result};
-use crate::order::{Intent, Use};
+use crate::order::{Intent, Part, Use};
 use crate::store::RawBlock;
 
 const NO_GUARD: SyncOnDrop = SyncOnDrop::Sync(None);
@@ -24,22 +27,45 @@ fn pageable_guard(stream: &CudaStream, intent: Intent) -> SyncOnDrop<'_> {
 
 /// Orders `stream` after the block's conflicting uses. The guard records this one.
 fn try_guard<'a>(
-    block: &'a RawBlock,
+    (block, part): (&'a RawBlock, Part),
     stream: &'a CudaStream,
     intent: Intent,
 ) -> Result<SyncOnDrop<'a>> {
     let Some(driver) = &block.shared().driver else { return Ok(pageable_guard(stream, intent)) };
     let raw = driver.identify(stream)?;
-    let fence = block.begin(Use { stream: raw, intent, tracking: OFFERED })?;
+    let fence = block.begin(Use { stream: raw, intent, part, tracking: OFFERED })?;
     let Some(fence) = fence else { return Ok(NO_GUARD) };
     // SAFETY: the block keeps the fence until it is next borrowed exclusively, or dropped.
     Ok(unsafe { &*std::ptr::from_ref(Tracker::of(&fence)?) }.guard(stream))
 }
 
-fn guard<'a>(block: &'a RawBlock, stream: &'a CudaStream, intent: Intent) -> SyncOnDrop<'a> {
-    try_guard(block, stream, intent)
+fn guard<'a>(
+    (block, part): (&'a RawBlock, Part),
+    stream: &'a CudaStream,
+    intent: Intent,
+) -> SyncOnDrop<'a> {
+    try_guard((block, part), stream, intent)
         .map_err(|error| defer(error, block, stream))
         .unwrap_or(NO_GUARD)
+}
+
+/// The address of a span that borrows its block, and a guard that outlasts the span.
+fn lent_pointer<'a>(
+    span: &Span<'a>,
+    stream: &'a CudaStream,
+    intent: Intent,
+) -> (CUdeviceptr, SyncOnDrop<'a>) {
+    let Held::Lent(block) = span.block else {
+        panic!("the address would outlive its memory: call `as_view` or `as_view_mut` first")
+    };
+    (span.address, guard((block, span.part()), stream, intent))
+}
+
+/// What a copy into read-only memory gets: no values, and an error in cudarc's next call.
+fn no_destination<'a, T>(stream: &CudaStream) -> (&'a mut [T], SyncOnDrop<'a>) {
+    let error = Error::Unsupported("read-only pinned memory is not a destination");
+    stream.context().record_err::<()>(Err(error.into()));
+    (&mut [], NO_GUARD)
 }
 
 /// The values for a copy, and its guard. After a failure there are no values: cudarc makes the copy
@@ -47,11 +73,11 @@ fn guard<'a>(block: &'a RawBlock, stream: &'a CudaStream, intent: Intent) -> Syn
 /// gives up on that when it finds the deferred error.
 fn lend<'a, T>(
     values: *mut [T],
-    block: &'a RawBlock,
+    (block, part): (&'a RawBlock, Part),
     stream: &'a CudaStream,
     intent: Intent,
 ) -> (*mut [T], SyncOnDrop<'a>) {
-    match try_guard(block, stream, intent) {
+    match try_guard((block, part), stream, intent) {
         Ok(guard) => (values, guard),
         Err(error) => {
             defer(error, block, stream);
@@ -60,7 +86,30 @@ fn lend<'a, T>(
     }
 }
 
-impl<T> DeviceView<'_, T> {
+impl<'a, T> DeviceArray<'a, T> {
+    /// As [`DeviceView::view_ptr`].
+    pub fn view_ptr(self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+        self.view.view_ptr(stream)
+    }
+
+    /// As [`DeviceView::view_ptr`], for work that writes.
+    pub fn view_ptr_mut(self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+        lent_pointer(&self.span, stream, Intent::Write)
+    }
+}
+
+impl<'a, T> DeviceView<'a, T> {
+    /// As `DevicePtr::device_ptr`, but the guard borrows the buffer and not the view, so a function can
+    /// return it.
+    ///
+    /// # Panics
+    ///
+    /// If this owns its memory, as a whole [`DeviceBuffer`](crate::DeviceBuffer) does. Call
+    /// [`as_view`](Self::as_view) on that first.
+    pub fn view_ptr(self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+        lent_pointer(&self.span, stream, Intent::Read)
+    }
+
     /// The context of the home stream.
     pub fn context(&self) -> &Arc<CudaContext> {
         self.stream().context()
@@ -84,7 +133,7 @@ impl<T> DeviceSlice<T> for DeviceView<'_, T> {
 
 impl<T> DevicePtr<T> for DeviceView<'_, T> {
     fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        (self.address(), guard(&self.span.block, stream, Intent::Read))
+        (self.address(), guard((&self.span.block, self.span.part()), stream, Intent::Read))
     }
 }
 
@@ -107,7 +156,7 @@ impl<T> DevicePtr<T> for DeviceArray<'_, T> {
 impl<T> DevicePtrMut<T> for DeviceArray<'_, T> {
     fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
         let intent = self.view.span.write_intent();
-        (self.address(), guard(&self.span.block, stream, intent))
+        (self.address(), guard((&self.span.block, self.span.part()), stream, intent))
     }
 }
 
@@ -120,7 +169,8 @@ impl<T> HostSlice<T> for PinnedArray<'_, T> {
         &'a self,
         stream: &'a CudaStream,
     ) -> (&'a [T], SyncOnDrop<'a>) {
-        let (values, guard) = lend(self.values().as_ptr(), &self.block, stream, Intent::Read);
+        let (values, guard) =
+            lend(self.values().as_ptr(), (&self.block, self.part()), stream, Intent::Read);
         // SAFETY: the caller uses the slice only on the stream, which waits for the writes.
         (unsafe { &*values }, guard)
     }
@@ -129,7 +179,8 @@ impl<T> HostSlice<T> for PinnedArray<'_, T> {
         &'a mut self,
         stream: &'a CudaStream,
     ) -> (&'a mut [T], SyncOnDrop<'a>) {
-        let (values, guard) = lend(self.values().as_ptr(), &self.block, stream, Intent::Exclusive);
+        let (values, guard) =
+            lend(self.values().as_ptr(), (&self.block, self.part()), stream, self.write_intent());
         // SAFETY: the caller uses the slice only on the stream, which waits for all uses.
         (unsafe { &mut *values }, guard)
     }
@@ -146,7 +197,7 @@ impl<T> HostSlice<T> for PinnedRead<'_, T> {
         stream: &'a CudaStream,
     ) -> (&'a [T], SyncOnDrop<'a>) {
         let all = std::ptr::from_ref::<[T]>(self).cast_mut();
-        let (values, guard) = lend(all, self.block, stream, Intent::Read);
+        let (values, guard) = lend(all, (self.block, self.part), stream, Intent::Read);
         (&self[..values.len()], guard)
     }
 
@@ -154,10 +205,29 @@ impl<T> HostSlice<T> for PinnedRead<'_, T> {
         &'a mut self,
         stream: &'a CudaStream,
     ) -> (&'a mut [T], SyncOnDrop<'a>) {
-        stream
-            .context()
-            .record_err::<()>(Err(Error::Unsupported("a read guard is not a destination").into()));
-        (&mut [], NO_GUARD)
+        no_destination(stream)
+    }
+}
+
+/// A source only, as a [`PinnedRead`] is.
+impl<T> HostSlice<T> for PinnedView<'_, T> {
+    fn len(&self) -> usize {
+        (**self).len()
+    }
+
+    unsafe fn stream_synced_slice<'a>(
+        &'a self,
+        stream: &'a CudaStream,
+    ) -> (&'a [T], SyncOnDrop<'a>) {
+        // SAFETY: the caller's promise is the same.
+        unsafe { (**self).stream_synced_slice(stream) }
+    }
+
+    unsafe fn stream_synced_mut_slice<'a>(
+        &'a mut self,
+        stream: &'a CudaStream,
+    ) -> (&'a mut [T], SyncOnDrop<'a>) {
+        no_destination(stream)
     }
 }
 
@@ -171,7 +241,8 @@ impl<T> HostSlice<T> for PinnedWrite<'_, T> {
         stream: &'a CudaStream,
     ) -> (&'a [T], SyncOnDrop<'a>) {
         self.note_copy(Intent::Read);
-        let (values, guard) = lend(self.values.as_ptr(), self.block, stream, Intent::Read);
+        let (values, guard) =
+            lend(self.values.as_ptr(), (self.block, self.part), stream, Intent::Read);
         // SAFETY: the caller uses the slice only on the stream, which waits for the writes.
         (unsafe { &*values }, guard)
     }
@@ -181,7 +252,8 @@ impl<T> HostSlice<T> for PinnedWrite<'_, T> {
         stream: &'a CudaStream,
     ) -> (&'a mut [T], SyncOnDrop<'a>) {
         self.note_copy(Intent::Write);
-        let (values, guard) = lend(self.values.as_ptr(), self.block, stream, Intent::Exclusive);
+        let (values, guard) =
+            lend(self.values.as_ptr(), (self.block, self.part), stream, self.write_intent);
         // SAFETY: the caller uses the slice only on the stream, which waits for all uses.
         (unsafe { &mut *values }, guard)
     }

@@ -8,6 +8,7 @@
 mod destination;
 mod home;
 mod milestone;
+mod part;
 mod stream;
 #[cfg(all(test, not(loom)))]
 mod tests;
@@ -19,8 +20,9 @@ mod wait;
 pub(crate) use destination::Destination;
 pub(crate) use home::Home;
 pub(crate) use milestone::Milestone;
+pub(crate) use part::Part;
 pub(crate) use stream::Need;
 pub(crate) use timeline::{CLEAN, Cover, GRAPH_ONLY, Timeline};
 pub(crate) use timelines::Timelines;
-pub(crate) use uses::{Intent, Tracking, Use, Uses};
+pub(crate) use uses::{Intent, SlotNumber, Tracking, Use, Uses};
 pub(crate) use wait::Wait;

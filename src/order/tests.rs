@@ -40,7 +40,11 @@ impl Block {
     }
 
     fn begin(&self, stream: &Handle, intent: Intent, tracking: Tracking) -> Result<Option<Fence>> {
-        self.uses.begin(&self.driver, None, Use { stream: self.raw(stream), intent, tracking })
+        self.uses.begin(
+            &self.driver,
+            None,
+            Use { stream: self.raw(stream), intent, part: Part::WHOLE, tracking },
+        )
     }
 
     /// Does what cudarc does for a launch.
@@ -129,17 +133,34 @@ fn an_untracked_launch_that_a_capture_keeps_from_being_fenced_is_left_to_the_pro
 #[test]
 fn a_copy_that_reports_late_does_not_replace_a_later_one() {
     let (block, [a, _]) = Block::new();
-    let copy = Use { stream: block.raw(&a), intent: Intent::Read, tracking: Tracking::Promised };
+    let copy = Use {
+        stream: block.raw(&a),
+        intent: Intent::Read,
+        part: Part::WHOLE,
+        tracking: Tracking::Promised,
+    };
     let destination = Destination::of(&*block.driver, copy.stream).unwrap().unwrap();
     let queue = || (block.uses.prepare(None, &copy, &destination).unwrap(), block.fence(&a));
-    let report = |(noted, fence): (u64, Fence)| {
-        block.uses.finish(None, &copy, None, noted, fence.into());
+    let report = |(replaced, fence): (Option<SlotNumber>, Fence)| {
+        block.uses.finish(None, &copy, None, replaced, fence.into());
     };
     let early = queue();
     let _hold = a.hold().unwrap();
     (0..3).for_each(|_| report(queue()));
     report(early);
     assert_eq!(block.free(), 1);
+}
+
+#[test]
+fn a_block_with_a_thousand_parts_in_use_waits_for_a_few_fences() {
+    let (block, [a, _]) = Block::new();
+    let _hold = a.hold().unwrap();
+    for at in 0..1000 {
+        let (intent, part) = (Intent::Write, Part::new(2 * at, 1));
+        let write = Use { stream: block.raw(&a), intent, part, tracking: Tracking::Lazy(&a) };
+        block.uses.begin(&block.driver, None, write).unwrap();
+    }
+    assert_eq!(block.free(), 8);
 }
 
 #[test]

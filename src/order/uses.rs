@@ -1,20 +1,30 @@
 //! The queued work that can touch one live block.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use super::destination::Destination;
 use super::home::Home;
 use super::milestone::Milestone;
+use super::part::Part;
 use super::stream::{Need, Stream};
 use super::timeline::{CLEAN, Cover};
 use super::wait::Wait;
-use crate::backend::{AnyStream, Driver, Fence, Graph, RawStream};
+use crate::backend::{AnyStream, Driver, Fence, Graph, RawStream, about_to_poll};
 use crate::error::{Error, Result, code};
 use crate::sync::Mutex;
 use crate::thread::ThreadId;
 
 /// With this many slots, a block looks for some to drop before it adds one.
 const CROWD: usize = 8;
+
+/// A block tells this many parts apart, for one kind of use on one stream. After that a new part is
+/// merged with its nearest, which can only add waits. Each part may hold an event.
+const PARTS: usize = 8;
+
+/// An event that has just been recorded takes a few microseconds to pass, even on an idle stream.
+const IDLE_STREAM_LATENCY: Duration = Duration::from_micros(50);
 
 /// Work that must be waited for is on a stream that has begun a capture since.
 const CANNOT_FENCE: Error =
@@ -24,7 +34,7 @@ const CANNOT_FENCE: Error =
 pub(crate) enum Intent {
     Read,
     Write,
-    /// A write by the block's only borrower. Earlier uses can then be forgotten, since this one
+    /// A write of the whole block by its only borrower. Earlier uses can then be forgotten, since this one
     /// waits for them and nobody holds their fences.
     Exclusive,
     /// The caller orders the work. The block must only outlast it.
@@ -64,21 +74,34 @@ pub(crate) enum Tracking<'a> {
 pub(crate) struct Use<'a> {
     pub stream: RawStream,
     pub intent: Intent,
+    pub part: Part,
     pub tracking: Tracking<'a>,
 }
 
-/// The latest use of one kind on one stream. Stream order covers the earlier ones.
+impl<'a> Use<'a> {
+    /// Work that the caller orders, and that the block must outlast.
+    pub(crate) fn unordered(stream: RawStream, tracking: Tracking<'a>) -> Self {
+        Self { stream, intent: Intent::Unordered, part: Part::WHOLE, tracking }
+    }
+}
+
+/// The latest use of one kind, of one part, on one stream. Stream order covers the earlier ones.
 struct Slot {
     stream: RawStream,
     intent: Intent,
+    part: Part,
     /// The graph that the work went into, instead of running.
     capture: Option<u64>,
     mark: Mark,
-    /// How many uses were noted before it.
-    number: u64,
-    /// The driver's id of the stream, where it has one and the pool does not hold the stream.
+    number: SlotNumber,
+    /// The driver's id of the stream, where it has one and the pool does not hold the stream. A slot
+    /// that was merged has none, since its stream has not waited for the writes in all of its part.
     stream_id: Option<u64>,
 }
+
+/// How many uses of the block were noted before a slot's.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct SlotNumber(u64);
 
 enum Mark {
     /// Callers borrow the fence for as long as they borrow the block. So it is recorded again for
@@ -137,27 +160,26 @@ impl Uses {
         if let Some(fence) = state.repeated_read(&next, stream_id) {
             return Ok(Some(fence));
         }
-        state.order(home, &next, &destination)?;
+        let replaced = state.order(home, &next, &destination)?;
         let home_stream = home.map(|home| &home.stream).filter(|home| home.raw == next.stream);
-        let Some(mark) = state.mark_for(driver, home_stream, &next, capture)? else {
+        let Some(mark) = state.mark_for(driver, home_stream, &next, capture, replaced)? else {
             return Ok(None);
         };
         let fence = if let Mark::Eager(fence) = &mark { Some(fence.clone()) } else { None };
-        state.note(home, &next, capture, u64::MAX, mark);
-        state.slots.last_mut().expect("just noted").stream_id = stream_id;
+        let slot = state.note(home, &next, capture, replaced, mark);
+        slot.stream_id = stream_id.filter(|_| slot.part == next.part);
         Ok(fence)
     }
 
     /// The first half of a [promised](Tracking::Promised) use: it only makes the stream wait. Returns
-    /// how many uses have been noted so far.
+    /// the slot that the use will replace.
     pub(crate) fn prepare(
         &self,
         home: Option<&Home>,
         next: &Use,
         destination: &Destination,
-    ) -> Result<u64> {
-        let mut state = self.0.lock();
-        state.order(home, next, destination).map(|()| state.noted)
+    ) -> Result<Option<SlotNumber>> {
+        self.0.lock().order(home, next, destination)
     }
 
     /// The second half, once the work and then `milestone` are queued.
@@ -166,10 +188,10 @@ impl Uses {
         home: Option<&Home>,
         done: &Use,
         capture: Option<u64>,
-        noted_before: u64,
+        replaced: Option<SlotNumber>,
         milestone: Milestone,
     ) {
-        self.0.lock().note(home, done, capture, noted_before, Mark::Final(milestone));
+        self.0.lock().note(home, done, capture, replaced, Mark::Final(milestone));
     }
 
     /// Puts the block in quarantine when it is freed.
@@ -185,21 +207,44 @@ impl Uses {
         self.0.lock().left_home
     }
 
-    /// Blocks until the CPU may use the block with `intent`. After a failure it still waits for all
-    /// that it can.
-    pub(crate) fn wait_on_host(&self, intent: Intent) -> Result<()> {
+    /// Blocks until the CPU may use `part` with `intent`. After a failure it still waits for all that
+    /// it can.
+    pub(crate) fn wait_on_host(&self, intent: Intent, part: Part) -> Result<()> {
+        let waits = self.host_fences(intent, part).into_iter().map(|fence| fence?.wait());
+        waits.fold(Ok(()), Result::and)
+    }
+
+    /// Whether the CPU may read `part` now.
+    pub(crate) fn is_readable(&self, part: Part) -> Result<bool> {
+        let is_lazy = |slot: &Slot| matches!(slot.mark, Mark::Lazy { .. });
+        // Each call fences a lazy use anew, so one query alone might never see it pass.
+        let has_new_fences = self.0.lock().slots.iter().any(is_lazy);
+        let fences: Result<Vec<_>> = self.host_fences(Intent::Read, part).into_iter().collect();
+        let (_polling, start) = (about_to_poll(), Instant::now());
+        for fence in fences? {
+            while !fence.has_passed()? {
+                if !has_new_fences || start.elapsed() > IDLE_STREAM_LATENCY {
+                    return Ok(false);
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    /// What must pass before the CPU may use `part` with `intent`, with an error for work that has no fence.
+    pub(crate) fn host_fences(&self, intent: Intent, part: Part) -> Vec<Result<Fence>> {
         let mut state = self.0.lock();
         // The pool cannot tell whether unordered work writes, and the CPU is in no stream.
         let matters = |slot: &&mut Slot| {
-            slot.capture.is_none() && (intent != Intent::Read || slot.intent != Intent::Read)
+            slot.capture.is_none()
+                && slot.part.overlaps(part)
+                && (intent != Intent::Read || slot.intent != Intent::Read)
         };
         let fence = |slot: &mut Slot| slot.fence()?.cloned().ok_or(CANNOT_FENCE);
-        let fences: Vec<_> = state.slots.iter_mut().filter(matters).map(fence).collect();
         let lost = state
             .lost_track
-            .then_some(Error::Driver { call: "an earlier fence", code: code::INVALID_HANDLE });
-        drop(state);
-        fences.into_iter().map(|fence| fence?.wait()).fold(lost.map_or(Ok(()), Err), Result::and)
+            .then_some(Err(Error::Driver { call: "an earlier fence", code: code::INVALID_HANDLE }));
+        lost.into_iter().chain(state.slots.iter_mut().filter(matters).map(fence)).collect()
     }
 
     /// Forgets the uses that have run. The caller is the only borrower, and has waited for them all.
@@ -245,11 +290,13 @@ impl State {
     /// done all the waiting, as for weights that every launch reads.
     fn repeated_read(&self, next: &Use, stream_id: Option<u64>) -> Option<Fence> {
         stream_id.filter(|_| next.intent == Intent::Read)?;
-        let reads = self.slots.iter().rev().take_while(|slot| slot.intent == Intent::Read);
-        let mut own =
-            reads.filter(|slot| slot.stream_id == stream_id && slot.stream == next.stream);
+        let mut nearby = self.slots.iter().filter(|slot| slot.part.overlaps(next.part));
+        let reads = nearby.clone().rev().take_while(|slot| slot.intent == Intent::Read);
+        let mut own = reads.filter(|slot| {
+            (slot.stream_id, slot.stream, slot.part) == (stream_id, next.stream, next.part)
+        });
         // A lazy write may have been announced before that read, and queued after it.
-        let is_exact = self.slots.iter().all(|slot| slot.intent == Intent::Read || slot.is_exact());
+        let is_exact = nearby.all(|slot| slot.intent == Intent::Read || slot.is_exact());
         match &own.next()?.mark {
             Mark::Eager(fence) if is_exact => Some(fence.clone()),
             _ => None,
@@ -257,7 +304,13 @@ impl State {
     }
 
     /// Makes the stream wait for the block's last owner, and for the uses that conflict with `next`.
-    fn order(&mut self, home: Option<&Home>, next: &Use, destination: &Destination) -> Result<()> {
+    /// Returns the slot that `next` will replace, which it has waited for too.
+    fn order(
+        &mut self,
+        home: Option<&Home>,
+        next: &Use,
+        destination: &Destination,
+    ) -> Result<Option<SlotNumber>> {
         let capture = destination.capture();
         let at_home = home.is_some_and(|home| home.stream.raw == next.stream);
         match home {
@@ -296,8 +349,18 @@ impl State {
                 Cover::Unreachable => return Err(CANNOT_FENCE),
             }
         }
+        let replaced = self.slot_to_replace(next, capture);
         // A borrowed home may have been destroyed, if this use is what frees the block.
-        self.wait_for_conflicts(next, capture, at_home && next.intent != Intent::Unordered)
+        let at_home = at_home && next.intent != Intent::Unordered;
+        self.wait_for_conflicts(next, capture, at_home, replaced).map(|()| replaced)
+    }
+
+    /// One whose part lies in that of `next`, or else the nearest if there are too many.
+    fn slot_to_replace(&self, next: &Use, capture: Option<u64>) -> Option<SlotNumber> {
+        let alike = self.slots.iter().filter(|slot| slot.is_like(next, capture));
+        let distance = |slot: &&Slot| (slot.part.hull(next.part).len(), Reverse(slot.part.len()));
+        let nearest = alike.clone().min_by_key(distance)?;
+        (next.part.contains(nearest.part) || alike.count() >= PARTS).then_some(nearest.number)
     }
 
     /// Whether a use can be ordered with the fences that there are.
@@ -312,6 +375,7 @@ impl State {
         next: &Use,
         capture: Option<u64>,
         at_home: bool,
+        replaced: Option<SlotNumber>,
     ) -> Result<()> {
         for slot in self.slots.iter_mut().filter(|slot| slot.capture == capture) {
             // A handle that nothing keeps alive may have passed to a new stream.
@@ -322,7 +386,9 @@ impl State {
                 Tracking::Offered(_) | Tracking::Untracked(_) => is_untracked,
                 Tracking::None => matches!(slot.mark, Mark::Lazy { .. }),
             };
-            let must_wait = slot.intent.conflicts_with(next.intent) || slot.serves(next, capture);
+            let conflicts =
+                slot.intent.conflicts_with(next.intent) && slot.part.overlaps(next.part);
+            let must_wait = conflicts || Some(slot.number) == replaced;
             if !must_wait || is_the_programs || slot.stream == next.stream && certain {
                 continue;
             }
@@ -342,8 +408,9 @@ impl State {
         home: Option<&Arc<Stream>>,
         next: &Use,
         capture: Option<u64>,
+        replaced: Option<SlotNumber>,
     ) -> Result<Option<Mark>> {
-        let slot = self.slots.iter().find(|slot| slot.serves(next, capture));
+        let slot = self.slots.iter().find(|slot| Some(slot.number) == replaced);
         Ok(Some(match next.tracking {
             Tracking::None | Tracking::Promised => return Ok(None),
             Tracking::Lazy(stream) | Tracking::Untracked(stream) => {
@@ -376,21 +443,24 @@ impl State {
         }))
     }
 
-    /// Gives a use its slot, in place of those that it covers. It was ordered after the first
-    /// `noted_before` uses: another borrower may have noted more since.
+    /// Gives a use its slot, in place of those that it covers. Another borrower may have taken
+    /// the `replaced` one over since the use was ordered.
     fn note(
         &mut self,
         home: Option<&Home>,
         next: &Use,
         capture: Option<u64>,
-        noted_before: u64,
+        replaced: Option<SlotNumber>,
         mark: Mark,
-    ) {
-        let count = self.slots.len();
-        self.slots.retain(|slot| slot.number >= noted_before || !slot.serves(next, capture));
-        let replaces_none = self.slots.len() == count;
-        if replaces_none && count >= CROWD {
-            self.slots.retain_mut(Slot::is_still_needed);
+    ) -> &mut Slot {
+        let mut part = next.part;
+        match self.slots.iter().position(|slot| Some(slot.number) == replaced) {
+            Some(at) => part = part.hull(self.slots.remove(at).part),
+            None if self.slots.len() >= CROWD => self.slots.retain_mut(Slot::is_still_needed),
+            None => {}
+        }
+        if matches!(mark, Mark::Lazy { .. }) {
+            self.slots.retain(|slot| !(slot.is_like(next, capture) && part.contains(slot.part)));
         }
         if next.intent == Intent::Exclusive {
             // Captured work is covered by its graph, and a capture covers no running work.
@@ -399,25 +469,28 @@ impl State {
         }
         let (stream, intent) = (next.stream, next.intent.as_noted());
         let is_fenced = capture.is_none() && !matches!(mark, Mark::Lazy { .. });
-        if is_fenced && intent == Intent::Write && home.is_some_and(|h| h.stream.raw == stream) {
+        let writes_all = intent == Intent::Write && next.part == Part::WHOLE;
+        if is_fenced && writes_all && home.is_some_and(|h| h.stream.raw == stream) {
             self.inherited = CLEAN;
         }
         self.slots.push(Slot {
             stream,
             intent,
+            part,
             capture,
             mark,
-            number: self.noted,
+            number: SlotNumber(self.noted),
             stream_id: None,
         });
         self.noted += 1;
+        self.slots.last_mut().expect("just pushed")
     }
 }
 
 impl Slot {
-    /// Whether `next` takes this slot over. A per-thread stream takes the fenced slot of a thread that
+    /// Whether `next` could take this slot over. A per-thread stream takes the fenced slot of a thread that
     /// has exited, so that a block which outlives many threads has a bounded number.
-    fn serves(&self, next: &Use, capture: Option<u64>) -> bool {
+    fn is_like(&self, next: &Use, capture: Option<u64>) -> bool {
         let fold = |raw: RawStream| (raw.context, raw.handle, raw.thread.map(ThreadId::index));
         let same_stream = match (&self.mark, &next.tracking) {
             (Mark::Eager(_), Tracking::Offered(_)) | (Mark::Final(_), Tracking::Promised) => {

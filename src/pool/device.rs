@@ -12,6 +12,7 @@ use crate::buffer::{DeviceArray, PitchedArray};
 use crate::error::{Error, Result};
 use crate::request::{Access, Request};
 use crate::store::RawBlock;
+use crate::tag::intern;
 
 /// Allocates device memory on one stream, from a pool or a scope: [`Pool::device`],
 /// [`GpuScope::device`](crate::GpuScope::device).
@@ -30,6 +31,7 @@ pub struct DeviceAllocator<'p, B: Backend, A = Pool<B>> {
     from: &'p A,
     stream: &'p Arc<B::Stream>,
     tag: Option<&'static str>,
+    align: usize,
 }
 
 impl<B: Backend> Pool<B> {
@@ -44,13 +46,20 @@ impl<B: Backend> Pool<B> {
 impl<'p, B: Backend, A> DeviceAllocator<'p, B, A> {
     #[inline]
     pub(crate) fn new(from: &'p A, stream: &'p Arc<B::Stream>) -> Self {
-        Self { from, stream, tag: None }
+        Self { from, stream, tag: None, align: 1 }
     }
 
-    /// Gives the allocations this tag.
+    /// Gives the allocations this [tag](Request::tag).
     #[inline]
-    pub fn tag(self, tag: &'static str) -> Self {
-        Self { tag: Some(tag), ..self }
+    pub fn tag(self, tag: &str) -> Self {
+        Self { tag: Some(intern(tag)), ..self }
+    }
+
+    /// Starts the allocations on a multiple of `align` bytes: a power of two, up to 2 MiB. Without it, they
+    /// start on a multiple of 256.
+    #[inline]
+    pub fn align(self, align: usize) -> Self {
+        Self { align, ..self }
     }
 
     /// `len` values, zeroed in stream order.
@@ -182,7 +191,7 @@ impl<'a, B: Backend, A: Allocator<'a>> Allocator<'a> for DeviceAllocator<'_, B, 
     #[inline(always)]
     fn allocate(&self, request: Request<'_>) -> Result<Block<'a>> {
         match request.access {
-            Access::Gpu(_) => self.from.allocate(request.or_tag(self.tag)),
+            Access::Gpu(_) => self.from.allocate(request.or_tag(self.tag).or_align(self.align)),
             _ => Err(Error::Unsupported("a device allocator serves only Access::Gpu")),
         }
     }

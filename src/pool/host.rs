@@ -18,6 +18,7 @@ use crate::request::{Access, Request};
 use crate::residency::Residency;
 use crate::stats::{Allocation, Usage};
 use crate::store::{Settings, Shared, Store};
+use crate::tag::intern;
 
 /// A caching pool of ordinary host memory, for what only the CPU touches. It needs no driver.
 ///
@@ -36,6 +37,7 @@ use crate::store::{Settings, Shared, Store};
 pub struct HostPool {
     inner: Arc<Inner>,
     tag: Option<&'static str>,
+    align: usize,
 }
 
 struct Inner {
@@ -56,13 +58,20 @@ impl HostPool {
         let heap = Heap::new(Box::new(System::new()), settings);
         let shared = Shared::new(Residency::Pageable, None, Arc::default(), observer);
         let store = Store::new(shared, heap, Settings::default());
-        Self { inner: Arc::new(Inner { arenas: Arenas::default(), store }), tag: None }
+        Self { inner: Arc::new(Inner { arenas: Arenas::default(), store }), tag: None, align: 1 }
     }
 
-    /// A handle to the same pool that gives its allocations, and its workers', this tag.
+    /// A handle to the same pool that gives its allocations, and its workers', this [tag](Request::tag).
     #[must_use]
-    pub fn tag(&self, tag: &'static str) -> Self {
-        Self { inner: self.inner.clone(), tag: Some(tag) }
+    pub fn tag(&self, tag: &str) -> Self {
+        Self { tag: Some(intern(tag)), ..self.clone() }
+    }
+
+    /// A handle to the same pool that starts its own allocations, but not its workers', on a multiple of
+    /// `align` bytes: a power of two, up to 2 MiB.
+    #[must_use]
+    pub fn align(&self, align: usize) -> Self {
+        Self { align, ..self.clone() }
     }
 
     /// `len` zeroed values.
@@ -153,9 +162,10 @@ impl Allocator<'static> for HostPool {
     #[inline(always)]
     fn allocate(&self, request: Request<'_>) -> Result<Block<'static>> {
         match request.access {
-            Access::Cpu => {
-                self.store().allocate_on_thread(&request.or_tag(self.tag)).map(Block::owning)
-            }
+            Access::Cpu => self
+                .store()
+                .allocate_on_thread(&request.or_tag(self.tag).or_align(self.align))
+                .map(Block::owning),
             _ => Err(Error::Unsupported("a host pool serves only Access::Cpu")),
         }
     }

@@ -12,6 +12,7 @@ use crate::backend::Backend;
 use crate::buffer::PinnedArray;
 use crate::error::{Error, Result};
 use crate::request::{Access, Request};
+use crate::tag::intern;
 
 /// Allocates pinned memory from a pool or a scope: [`Pool::pinned`],
 /// [`GpuScope::staging`](crate::GpuScope::staging).
@@ -29,6 +30,7 @@ use crate::request::{Access, Request};
 pub struct PinnedAllocator<'p, B, A = Pool<B>> {
     from: &'p A,
     tag: Option<&'static str>,
+    align: usize,
     write_combined: bool,
     or_pageable: bool,
     backend: PhantomData<B>,
@@ -45,13 +47,27 @@ impl<B: Backend> Pool<B> {
 impl<'p, B: Backend, A> PinnedAllocator<'p, B, A> {
     #[inline]
     pub(crate) fn new(from: &'p A) -> Self {
-        Self { from, tag: None, write_combined: false, or_pageable: false, backend: PhantomData }
+        Self {
+            from,
+            tag: None,
+            align: 1,
+            write_combined: false,
+            or_pageable: false,
+            backend: PhantomData,
+        }
     }
 
-    /// Gives the allocations this tag.
+    /// Gives the allocations this [tag](Request::tag).
     #[inline]
-    pub fn tag(self, tag: &'static str) -> Self {
-        Self { tag: Some(tag), ..self }
+    pub fn tag(self, tag: &str) -> Self {
+        Self { tag: Some(intern(tag)), ..self }
+    }
+
+    /// Starts the allocations on a multiple of `align` bytes: a power of two, up to 2 MiB. Without it, they
+    /// start on a multiple of 256.
+    #[inline]
+    pub fn align(self, align: usize) -> Self {
+        Self { align, ..self }
     }
 
     /// Asks for write-combined memory, which some buses upload faster and which the CPU reads very
@@ -117,7 +133,7 @@ impl<'p, B: Backend, A> PinnedAllocator<'p, B, A> {
         Request {
             write_combined: request.write_combined | self.write_combined,
             or_pageable: request.or_pageable | self.or_pageable,
-            ..request.or_tag(self.tag)
+            ..request.or_tag(self.tag).or_align(self.align)
         }
     }
 }

@@ -25,6 +25,11 @@ const STRIDE: usize = 16;
 pub(crate) struct RangeId(NonZeroUsize);
 
 impl RangeId {
+    /// A second claim, for owners that agree on which of them frees the range.
+    pub(crate) fn duplicate(&self) -> Self {
+        Self(self.0)
+    }
+
     #[inline(always)]
     fn node(&self) -> u32 {
         self.0.get() as u32

@@ -116,7 +116,7 @@ impl Blocks {
     pub fn locate(&self, address: usize) -> Option<Allocation> {
         let len_of = |entry: &Arc<Entry>| match &entry.block.0 {
             Origin::Pooled(held) => held.end() - held.address(),
-            Origin::Bumped { len, .. } => *len,
+            _ => entry.block.len(),
         };
         self.live.visit(address, len_of, |_, entry| entry.block.allocation())
     }

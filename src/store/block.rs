@@ -2,6 +2,7 @@
 
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use once_cell::race::OnceBox;
 
@@ -11,7 +12,7 @@ use crate::backend::{Fence, RawStream};
 use crate::cache::{BlockId, BlockInfo, BlockSpec, Cache, CacheState, FreedBlock, KeepAlive, Slot};
 use crate::error::Result;
 use crate::heap::{PartitionId, Zone};
-use crate::order::{CLEAN, Cover, GRAPH_ONLY, Home, Intent, Need, Tracking, Use, Uses};
+use crate::order::{CLEAN, Cover, GRAPH_ONLY, Home, Intent, Need, Part, Tracking, Use, Uses};
 use crate::range::{GRAIN, Placed};
 use crate::residency::Residency;
 use crate::stats::Allocation;
@@ -35,7 +36,8 @@ pub(crate) struct RawBlock {
     /// `None` for an empty block.
     id: Option<BlockId>,
     /// Made on the first use by a stream. It is dropped by hand, to keep that off the fast path.
-    uses: ManuallyDrop<OnceBox<Uses>>,
+    /// The `Arc` counts the handles that [share](Self::share) the block.
+    uses: ManuallyDrop<OnceBox<Arc<Uses>>>,
 }
 
 // SAFETY: the pointers stand for shared references to a `Slot` and a `Home`, which are `Sync`.
@@ -77,6 +79,32 @@ impl RawBlock {
         #[expect(clippy::map_identity, reason = "it takes the id apart too")]
         let id = old.id.take().map(|BlockId { zone, range }| BlockId { zone, range });
         Self { id, uses: std::mem::take(&mut old.uses), ..*old }
+    }
+
+    /// Another handle to the block. The last one to drop frees it.
+    pub(crate) fn share(&self) -> Self {
+        let uses = OnceBox::new();
+        // In a forked child the lock may be held for good, and drops only leak.
+        if !self.shared().fork_epoch.is_inherited() {
+            _ = uses.set(Box::new(self.uses().clone()));
+            self.cache().lock().on_handle_made();
+        }
+        let id = self.id.as_ref().map(|id| BlockId { zone: id.zone, range: id.range.duplicate() });
+        Self { id, uses: ManuallyDrop::new(uses), ..*self }
+    }
+
+    /// Whether no other handle shares the block, so that none can while this one is borrowed exclusively.
+    pub(crate) fn is_sole_handle(&self) -> bool {
+        let is_sole = self.uses.get().is_none_or(|uses| Arc::strong_count(uses) == 1);
+        // What the other handles did comes before their drop, and so before what follows here.
+        std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
+        is_sole
+    }
+
+    /// The `bytes` of this block from `address` on.
+    #[inline]
+    pub(crate) fn part(&self, address: usize, bytes: usize) -> Part {
+        if bytes >= self.len { Part::WHOLE } else { Part::new(address, bytes) }
     }
 
     /// Tells the store's observer, if it has one, of this new block with `front` bytes of guard.
@@ -193,8 +221,8 @@ impl RawBlock {
     /// Keeps the block from reuse until a fence on the whole of `context` has passed.
     pub(crate) fn outlast(&self, context: usize, fence: Fence) {
         let stream = RawStream::new(context, RawStream::LEGACY);
-        let work = Use { stream, intent: Intent::Unordered, tracking: Tracking::Promised };
-        self.uses().finish(None, &work, None, 0, fence.into());
+        let work = Use::unordered(stream, Tracking::Promised);
+        self.uses().finish(None, &work, None, None, fence.into());
     }
 
     /// Orders work that is about to be queued: see [`Uses::begin`].
@@ -202,14 +230,14 @@ impl RawBlock {
         let (Some(uses), Some(driver)) = (self.tracked_uses()?, &self.shared().driver) else {
             return Ok(None);
         };
-        uses.begin(driver, self.home(), next)
+        if next.part.is_empty() { Ok(None) } else { uses.begin(driver, self.home(), next) }
     }
 
     /// `None` if work on the block needs no order: it is empty, or pageable, which a copy is done with
     /// when its call returns.
     pub(crate) fn tracked_uses(&self) -> Result<Option<&Uses>> {
         self.on_use()?;
-        Ok((self.shared().driver.is_some() && self.id.is_some()).then(|| self.uses()))
+        Ok((self.shared().driver.is_some() && self.id.is_some()).then(|| &**self.uses()))
     }
 
     /// Says that work may have been queued with no fence after it.
@@ -231,16 +259,21 @@ impl RawBlock {
         }
     }
 
-    /// Blocks until the CPU may use the block with `intent`.
+    /// Blocks until the CPU may use `part` with `intent`.
     #[inline]
-    pub(crate) fn wait_for_host(&self, intent: Intent) -> Result<()> {
-        self.on_use()?;
-        let Some(uses) = self.uses.get() else { return Ok(()) };
-        uses.wait_on_host(intent)?;
+    pub(crate) fn wait_for_host(&self, intent: Intent, part: Part) -> Result<()> {
+        let Some(uses) = self.uses_so_far()? else { return Ok(()) };
+        uses.wait_on_host(intent, part)?;
         if intent == Intent::Exclusive {
             uses.forget_finished();
         }
         Ok(())
+    }
+
+    /// What the CPU must wait for, if any stream has used the block.
+    #[inline]
+    pub(crate) fn uses_so_far(&self) -> Result<Option<&Uses>> {
+        self.on_use().map(|()| self.uses.get().map(|uses| &**uses))
     }
 
     #[inline]
@@ -252,12 +285,12 @@ impl RawBlock {
         Ok(())
     }
 
-    fn uses(&self) -> &Uses {
+    fn uses(&self) -> &Arc<Uses> {
         self.uses.get_or_init(|| {
             if self.residency() == Residency::Pinned {
                 self.note_transfer();
             }
-            Box::new(Uses::new(self.inherited))
+            Box::new(Arc::new(Uses::new(self.inherited)))
         })
     }
 
@@ -276,21 +309,25 @@ impl RawBlock {
     }
 
     fn freed_on(&self) -> FreedOn {
-        let has_left_home = self.uses.get().is_some_and(Uses::has_left_home);
+        let has_left_home = self.uses.get().is_some_and(|uses| uses.has_left_home());
         if has_left_home { FreedOn::OtherStream } else { FreedOn::Home }
     }
 
-    /// Leaves the handle empty, and fences what it must.
+    /// Leaves the handle empty, and fences what it must. `None` if there is nothing for it to free.
     #[inline]
     fn surrender(&mut self) -> Option<FreedBlock> {
         let at_home = self.freed_on() == FreedOn::Home;
-        let uses = std::mem::take(&mut *self.uses);
+        let uses = std::mem::take(&mut *self.uses).get().cloned();
         let id = self.id.take()?;
+        let uses = match uses {
+            Some(shared) => Some(Arc::into_inner(shared)?),
+            None => None,
+        };
         let home = self.home().filter(|_| at_home);
         let pays_for_events =
-            |home: &Home| uses.get().is_some_and(|uses| uses.has_event_on(home.stream.raw));
+            |home: &Home| uses.as_ref().is_some_and(|uses| uses.has_event_on(home.stream.raw));
         let is_precise = home.is_some_and(pays_for_events);
-        let waits = Uses::waits_at_free(uses.get(), home);
+        let waits = Uses::waits_at_free(uses.as_ref(), home);
         let stamp = match home {
             // The next owner may start on another stream, and should then wait for no later work.
             Some(home) if is_precise && home.graph.is_none() => home.timeline.stamp_fenced(),

@@ -9,5 +9,6 @@ mod contexts;
 mod differential;
 mod drop_in;
 mod libraries;
+mod parts;
 mod soak;
 mod stalls;

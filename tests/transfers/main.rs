@@ -3,13 +3,16 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod conversions;
 mod failures;
 mod owned;
+mod parts;
 mod pitched;
 mod reserve;
 mod staged;
 mod stagger;
 mod timer;
+mod waiting;
 
 use stratapool::Call;
 use stratapool::prelude::*;

@@ -2,13 +2,13 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::task::{Context, Poll, Wake, Waker};
+use std::task::{Context, Wake, Waker};
 
 use stratapool::prelude::*;
 use stratapool::{Call, SimFault};
 
 use crate::common::*;
+use crate::waiting::{Wakes, warm_pool};
 use crate::{calls, on_every_rig};
 
 on_every_rig!(
@@ -34,40 +34,6 @@ type Upload<B> = Transfer<PinnedBuffer<u32, B>, DeviceBuffer<u32, B>>;
 fn upload<B: Backend>(pool: &Pool<B>, stream: &Arc<B::Stream>, seed: u32) -> Upload<B> {
     let from = pool.pinned().copy_of(&stamped(WORDS, seed)).unwrap();
     Transfer::upload(from, pool.device(stream).zeros(WORDS).unwrap(), stream).unwrap()
-}
-
-/// In segments, growth would wait for a held stream.
-fn warm_pool<R: Rig>(rig: &R, stream: &Stream<R>) -> Pool<R::Backend> {
-    let pool = rig.pool();
-    pool.pinned().reserve(4 * MIB).unwrap();
-    pool.device(stream).reserve(4 * MIB).unwrap();
-    pool.warm_up(stream).unwrap();
-    pool
-}
-
-#[derive(Default)]
-struct Wakes(AtomicUsize);
-
-impl Wake for Wakes {
-    fn wake(self: Arc<Self>) {
-        self.0.fetch_add(1, SeqCst);
-    }
-}
-
-impl Wakes {
-    fn poll<F: Future + Unpin>(self: &Arc<Self>, future: &mut F) -> Poll<F::Output> {
-        Pin::new(future).poll(&mut Context::from_waker(&Waker::from(self.clone())))
-    }
-
-    fn count(&self) -> usize {
-        self.0.load(SeqCst)
-    }
-
-    fn finish<T>(self: &Arc<Self>, future: &mut (impl Future<Output = T> + Unpin)) -> T {
-        eventually("the wake", || self.count() > 0);
-        let Poll::Ready(output) = self.poll(future) else { panic!("woken too early") };
-        output
-    }
 }
 
 fn a_round_trip_gives_the_buffers_back<R: Rig>(rig: &R) {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::device::Device;
 use super::machine::SimFault;
 use super::stream::SimStream;
-use crate::backend::{Backend, Call, Driver, RawStream, sealed};
+use crate::backend::{Backend, BackendStream, Call, Driver, RawStream, sealed};
 use crate::error::Result;
 use crate::residency::Residency;
 
@@ -114,6 +114,16 @@ impl fmt::Debug for Sim {
 
 impl Backend for Sim {
     type Stream = SimStream;
+
+    fn new_stream(&self) -> Result<Arc<SimStream>> {
+        Ok(Sim::new_stream(self))
+    }
+}
+
+impl BackendStream for SimStream {
+    fn synchronize(&self) -> Result<()> {
+        SimStream::synchronize(self)
+    }
 }
 
 impl sealed::Backend for Sim {
