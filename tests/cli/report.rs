@@ -20,7 +20,7 @@ pub fn report(contents: impl AsRef<[u8]>, options: &[&str]) -> Run {
 }
 
 /// Each holder's name and MiB.
-fn holders(list: &Value) -> Vec<(&str, u64)> {
+pub fn holders(list: &Value) -> Vec<(&str, u64)> {
     let holders = list.as_array().unwrap().iter();
     holders
         .map(|h| (h["name"].as_str().unwrap(), h["live_bytes"].as_u64().unwrap() / MIB))
@@ -63,6 +63,37 @@ fn each_residency_has_its_own_peak_and_its_holders() {
         "requested_bytes": 1024 * MIB, "live_bytes": 208 * MIB, "recorded": true,
     });
     assert_eq!(json["failures"], json!([failure]));
+}
+
+#[test]
+fn a_recorded_failure_lists_its_own_holders_and_not_the_peaks() {
+    let trace = "Action,Pointer,Size,Stream,Residency,Tag
+        allocate,a,8388608,0,device,warm-up
+        free,a,8388608,0,device,
+        allocate,b,2097152,0,device,cache
+        allocate,c,1048576,0,device,weights
+        allocate,d,1048576,0,pinned,staging
+        allocate failure,0,4194304,0,device,scores
+        free,b,2097152,0,device,
+        allocate,e,1048576,0,device,afterwards\n";
+    let text = report(trace, &[]).stdout;
+    let (_, rest) = text.split_once("== device memory when 4.0 MiB for scores failed").unwrap();
+    let (section, _) = rest.split_once("==").unwrap();
+    assert!(section.starts_with(": event 6\n\n3.0 MiB live in 2 blocks"), "{section}");
+    assert!(section.contains("cache         1  2.0 MiB  66.7%"), "{section}");
+    let json = report(trace, &["--json"]).json();
+    assert_eq!(holders(&json["at_failures"][0]["by_tag"]), [("cache", 2), ("weights", 1)]);
+}
+
+#[test]
+fn the_last_of_many_failures_keeps_its_holders() {
+    let step = |n| format!("allocate,{n},1048576,0,step\nallocate failure,0,{n},0,retry\n");
+    let steps: String = (1..=150).map(step).collect();
+    let json = report(format!("Action,Pointer,Size,Stream,Tag\n{steps}"), &["--json"]).json();
+    let failures = json["at_failures"].as_array().unwrap();
+    let held: Vec<_> = failures.iter().flat_map(|failure| holders(&failure["by_tag"])).collect();
+    assert_eq!(held, [("step", 1), ("step", 2), ("step", 150)]);
+    assert_eq!(failures[2]["requested_bytes"], 150);
 }
 
 #[test]

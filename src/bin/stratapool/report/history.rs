@@ -1,4 +1,4 @@
-//! Replays a trace, and remembers what is live and what was at each residency's peak.
+//! Replays a trace, and remembers what is live and what was at each residency's peak and failures.
 
 use stratapool::{Backend, Result, Sim};
 
@@ -9,6 +9,9 @@ use crate::trace::{Allocation, Entry, Event, Origin, Residency};
 
 /// Each kind of refusal is counted in full, but only this many are described.
 const MAX_REFUSALS: usize = 100;
+/// How many of a residency's recorded failures keep their blocks. The last is always among them,
+/// since a program may survive all the others.
+const MAX_FAILURE_MARKS: usize = 3;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Moment {
@@ -73,18 +76,20 @@ pub struct Kind {
     pub live: usize,
     pub reserved: usize,
     pub allocations: u64,
-    pub peak: Peak,
+    /// The first moment at which the most was live.
+    pub peak: Mark,
+    pub failures: Vec<(Refusal, Mark)>,
     pub by_tag: Vec<Account>,
     pub by_stream: Vec<Account>,
 }
 
-/// The first moment at which the most was live.
+/// A moment whose live blocks are remembered.
 #[derive(Default)]
-pub struct Peak {
+pub struct Mark {
     pub at: Moment,
     pub live: usize,
     pub reserved: usize,
-    /// Its blocks that have been freed since. The rest are still live, so a new peak copies nothing.
+    /// Its blocks that have been freed since. The rest are still live, so a new mark copies nothing.
     gone: Vec<Life>,
 }
 
@@ -143,11 +148,14 @@ impl History {
         self.live.iter().flatten()
     }
 
-    pub fn live_at_peak(&self, residency: Residency) -> impl Iterator<Item = &Life> {
-        let peak = &self.kind(residency).peak;
+    pub fn live_at<'a>(
+        &'a self,
+        mark: &'a Mark,
+        residency: Residency,
+    ) -> impl Iterator<Item = &'a Life> {
         let survived =
-            move |life: &&Life| life.residency == residency && life.born.event <= peak.at.event;
-        self.live().filter(survived).chain(&peak.gone)
+            move |life: &&Life| life.residency == residency && life.born.event <= mark.at.event;
+        self.live().filter(survived).chain(&mark.gone)
     }
 
     pub fn stream_name(&self, stream: usize) -> String {
@@ -190,6 +198,9 @@ impl History {
         if self.refusals.len() < MAX_REFUSALS {
             self.refusals.push(refusal);
         }
+        if recorded {
+            self.kinds[residency as usize].mark_failure(refusal);
+        }
         Change::Refused(refusal)
     }
 
@@ -221,10 +232,17 @@ impl Kind {
         self.allocations += 1;
         self.live += life.size;
         if self.live > self.peak.live {
-            (self.peak.at, self.peak.live, self.peak.reserved) =
-                (life.born, self.live, self.reserved);
-            self.peak.gone.clear();
+            self.peak = self.mark(life.born);
         }
+    }
+
+    fn mark_failure(&mut self, refusal: Refusal) {
+        self.failures.truncate(MAX_FAILURE_MARKS - 1);
+        self.failures.push((refusal, self.mark(refusal.at)));
+    }
+
+    fn mark(&self, at: Moment) -> Mark {
+        Mark { at, live: self.live, reserved: self.reserved, gone: Vec::new() }
     }
 
     fn remove(&mut self, life: &Life) {
@@ -233,8 +251,10 @@ impl Kind {
             account.live.now -= life.size;
         }
         self.live -= life.size;
-        if life.born.event <= self.peak.at.event {
-            self.peak.gone.push(*life);
+        for mark in self.failures.iter_mut().map(|(_, mark)| mark).chain([&mut self.peak]) {
+            if life.born.event <= mark.at.event {
+                mark.gone.push(*life);
+            }
         }
     }
 

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! clock, names   the Time, Thread and Tag cells -> numbers
-//! history        the replay: what is live, and what was at each residency's peak
+//! history        the replay: what is live, and what was at each residency's peak and failures
 //! summary, text  the printed result
 //! sketch, page   the bounded outline of a run, and the HTML page that draws it
 //! perfetto       the timeline, written as the trace is read

@@ -36,7 +36,7 @@ impl Sketch {
         for life in history.live().filter(|life| life.residency == residency) {
             gallery.offer(life, history.now);
         }
-        let at_peak = largest_first(history.live_at_peak(residency));
+        let at_peak = largest_first(history.live_at(&history.kind(residency).peak, residency));
         let kept = gallery.lives.iter().map(|(_, life)| life);
         let lives = kept.chain(at_peak.into_iter().take(MAX_PEAK_BLOCKS));
         let by_birth: BTreeMap<u64, Life> = lives.map(|life| (life.born.event, *life)).collect();

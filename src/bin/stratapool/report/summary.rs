@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use stratapool::{Allocation, MemoryReport, Owner, Share};
 
-use super::history::{Account, History, Life, Moment, Refusal};
+use super::history::{Account, History, Life, Mark, Moment, Refusal};
 use crate::trace::{self, Residency};
 
 /// As many as the library's report lists.
@@ -23,9 +23,10 @@ pub struct Summary {
     pub peak_live_bytes: usize,
     pub peak_reserved_bytes: usize,
     /// Only the residencies that were used.
-    pub at_peak: BTreeMap<&'static str, AtPeak>,
+    pub at_peak: BTreeMap<&'static str, Holdings>,
     pub at_end: BTreeMap<&'static str, MemoryReport>,
     pub failures: Vec<Failed>,
+    pub at_failures: Vec<AtFailure>,
     pub warnings: Vec<String>,
 }
 
@@ -35,8 +36,9 @@ pub struct When {
     pub seconds: Option<f64>,
 }
 
+/// What was live at one moment.
 #[derive(Serialize)]
-pub struct AtPeak {
+pub struct Holdings {
     #[serde(flatten)]
     pub when: When,
     pub live_bytes: usize,
@@ -47,6 +49,15 @@ pub struct AtPeak {
     pub by_thread: Vec<Holder>,
     pub by_size: Vec<Holder>,
     pub largest: Vec<Block>,
+}
+
+#[derive(Serialize)]
+pub struct AtFailure {
+    pub residency: &'static str,
+    pub tag: String,
+    pub requested_bytes: u64,
+    #[serde(flatten)]
+    pub holdings: Holdings,
 }
 
 #[derive(Serialize)]
@@ -87,6 +98,7 @@ impl Summary {
             (Residency::Pageable, report.pageable),
         ];
         let is_used = |residency| history.kind(residency).allocations > 0;
+        let at_peak = |residency| Holdings::at(&history.kind(residency).peak, residency, history);
         let mut warnings = read.warnings();
         warnings.extend(history.clock.warning());
         for (names, what) in [(&history.tags, "tags"), (&history.threads, "threads")] {
@@ -104,12 +116,13 @@ impl Summary {
             peak_live_bytes: figures.live.peak,
             peak_reserved_bytes: at_end.iter().map(|(_, end)| end.usage.peak_reserved_bytes).sum(),
             at_peak: (Residency::ALL.into_iter().filter(|&residency| is_used(residency)))
-                .map(|residency| (residency.name(), AtPeak::of(residency, history)))
+                .map(|residency| (residency.name(), at_peak(residency)))
                 .collect(),
             at_end: (at_end.into_iter().filter(|&(residency, _)| is_used(residency)))
                 .map(|(residency, end)| (residency.name(), as_traced(end, residency, history)))
                 .collect(),
             failures: history.refusals.iter().map(|refusal| Failed::of(refusal, history)).collect(),
+            at_failures: AtFailure::all(history),
             warnings,
         }
     }
@@ -121,10 +134,24 @@ impl From<Moment> for When {
     }
 }
 
-impl AtPeak {
-    fn of(residency: Residency, history: &History) -> Self {
-        let peak = &history.kind(residency).peak;
-        let lives = largest_first(history.live_at_peak(residency));
+impl AtFailure {
+    fn all(history: &History) -> Vec<Self> {
+        let describe = |(refusal, mark): &(Refusal, Mark)| Self {
+            residency: refusal.residency.name(),
+            tag: history.tags.name(refusal.tag).into(),
+            requested_bytes: refusal.size,
+            holdings: Holdings::at(mark, refusal.residency, history),
+        };
+        let mut all: Vec<_> =
+            history.kinds.iter().flat_map(|kind| &kind.failures).map(describe).collect();
+        all.sort_by_key(|failure| failure.holdings.when.event);
+        all
+    }
+}
+
+impl Holdings {
+    fn at(mark: &Mark, residency: Residency, history: &History) -> Self {
+        let lives = largest_first(history.live_at(mark, residency));
         let tag = |tag| history.tags.name(tag).to_owned();
         let thread = |thread| history.threads.name(thread).to_owned();
         let describe = |life: &&Life| Block {
@@ -137,10 +164,10 @@ impl AtPeak {
             freed: life.freed.map(When::from),
         };
         Self {
-            when: peak.at.into(),
-            live_bytes: peak.live,
+            when: mark.at.into(),
+            live_bytes: mark.live,
             live_blocks: lives.len(),
-            reserved_bytes: peak.reserved,
+            reserved_bytes: mark.reserved,
             by_tag: holders(&lives, |life| life.tag, tag),
             by_stream: holders(&lives, |life| life.stream, |stream| history.stream_name(stream)),
             by_thread: holders(&lives, |life| life.thread, thread),

@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter};
 
 use bytesize::ByteSize;
 
-use super::summary::{AtPeak, Holder, Summary, When};
+use super::summary::{AtFailure, Holder, Holdings, Summary, When};
 use crate::trace::Residency;
 
 /// A longer table ends with a count of the rest.
@@ -36,6 +36,10 @@ impl Display for Summary {
         });
         let titles = ["failed requests", "size", "residency", "live then", "at", "failed in"];
         table(f, &titles, failures, (self.failed_allocations + self.recorded_failures) as usize)?;
+        for AtFailure { residency, tag, requested_bytes, holdings } in &self.at_failures {
+            let (request, tag) = (ByteSize(*requested_bytes), printable(tag));
+            write!(f, "\n\n== {residency} memory when {request} for {tag} failed: {holdings}")?;
+        }
 
         for name in Residency::ALL.map(Residency::name) {
             if let (Some(peak), Some(end)) = (self.at_peak.get(name), self.at_end.get(name)) {
@@ -47,7 +51,7 @@ impl Display for Summary {
     }
 }
 
-impl Display for AtPeak {
+impl Display for Holdings {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let (live, reserved) = (size(self.live_bytes), size(self.reserved_bytes));
         let blocks = count(self.live_blocks as u64, "block");
