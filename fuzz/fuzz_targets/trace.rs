@@ -1,5 +1,5 @@
-//! Any bytes are a trace whose events pair up, or get an error that can be printed. Either way, it
-//! makes no difference in what pieces they arrive.
+//! Any bytes are a log or a snapshot whose events pair up, or get an error that can be printed.
+//! Either way, it makes no difference in what pieces they arrive.
 #![no_main]
 
 #[allow(dead_code, unused_imports)]
@@ -41,6 +41,11 @@ fn check(input: impl Read) -> Result<(Summary, Vec<(Allocation, String)>), Strin
     let summary = outcome.map_err(|error| error.to_string())?;
     assert!(all.iter().all(|(allocation, _)| allocation.stream < summary.streams));
     assert!(summary.cut_at.is_none() || !summary.warnings().is_empty());
+    if let Some(snapshot) = &summary.snapshot {
+        let older = all[..snapshot.older_blocks].iter().map(|(allocation, _)| allocation.size);
+        assert_eq!(older.fold(0, u64::saturating_add), snapshot.older_bytes);
+        assert!(!summary.warnings().concat().contains(char::is_control));
+    }
     Ok((summary, all))
 }
 

@@ -3,8 +3,10 @@
 mod forms;
 mod info;
 mod outputs;
+mod pickles;
 mod replay;
 mod report;
+mod snapshots;
 
 use std::io::Write;
 use std::path::Path;

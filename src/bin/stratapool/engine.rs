@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 use stratapool::{Access, Allocator, Block, Error, Owner, Pool, Request, Result, Share, Usage};
 
 use crate::machine::{DriverGauge, Machine};
-use crate::trace::{Allocation, Event, Residency};
+use crate::trace::{Allocation, Event, Residency, Summary};
 
 /// Bytes as requested. The pool's own peak is exact only for one stream, so these are kept here.
 #[derive(Clone, Copy, Debug, Default)]
@@ -37,10 +37,15 @@ pub struct Figures {
 
 impl Figures {
     /// What to tell the user, if the pool refused any request.
-    pub fn complaint(&self) -> Option<String> {
+    pub fn complaint(&self, read: &Summary) -> Option<String> {
         let (failed, all) = (self.failed_allocations, self.allocations);
+        Some(format!("{failed} of {all} allocations failed; {}", self.first_reason(read)?))
+    }
+
+    /// Where the first request that failed is in the trace, and why it failed.
+    pub fn first_reason(&self, read: &Summary) -> Option<String> {
         let (line, error) = self.first_failure.as_ref()?;
-        Some(format!("{failed} of {all} allocations failed; line {line}: {error}"))
+        Some(format!("{}: {error}", read.place(*line)))
     }
 }
 

@@ -1,12 +1,13 @@
 //! The `stratapool` command.
 //!
-//! `trace` reads allocation logs, `engine` plays their events through a pool on a `machine`, and
-//! each subcommand's module puts those together and prints the result.
+//! `trace` reads allocation logs and snapshots, `engine` plays their events through a pool on a
+//! `machine`, and each subcommand's module puts those together and prints the result.
 
 mod console;
 mod engine;
 mod failure;
 mod info;
+mod job;
 mod machine;
 mod options;
 mod output;
@@ -37,10 +38,10 @@ enum Command {
                             program does, or with 2 for a bad flag, or 127 if there is no such program."
     )]
     Run(run::Args),
-    /// Replay an allocation log through a pool, and print the memory that it took
+    /// Replay an allocation log or a PyTorch snapshot through a pool, and print the memory that it took
     #[command(after_help = "Exits with 0, or 1 if an allocation failed, or 2 for bad input.")]
     Replay(replay::Args),
-    /// Show who held the memory in an allocation log, at its peak and at its end
+    /// Show who held the memory in an allocation log or a PyTorch snapshot, at its peak and at its end
     #[command(after_help = "Needs no GPU. Exits with 0, or 1 if an allocation failed in the \
                             replay, or 2 for bad input.")]
     Report(report::Args),

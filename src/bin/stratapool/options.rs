@@ -1,6 +1,20 @@
-//! The options that configure a replay's pool.
+//! The options that `replay` and `report` share.
+
+use std::path::PathBuf;
 
 use stratapool::{Builder, HeapMode, Pool, Sim};
+
+#[derive(clap::Args)]
+pub struct TraceOptions {
+    /// An allocation log in RMM's format or a PyTorch memory snapshot, plain or gzipped, or - for
+    /// standard input
+    #[arg(value_name = "TRACE")]
+    pub path: PathBuf,
+    /// Which GPU of a snapshot to read [default: one that ran out of memory, or else the one that
+    /// reserved the most]
+    #[arg(long, value_name = "N")]
+    pub device: Option<usize>,
+}
 
 #[derive(clap::Args)]
 pub struct PoolOptions {

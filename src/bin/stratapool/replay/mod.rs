@@ -2,7 +2,6 @@
 
 mod outcome;
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use stratapool::{Cuda, Sim};
@@ -10,14 +9,15 @@ use stratapool::{Cuda, Sim};
 use crate::engine::Engine;
 use crate::failure::Failure;
 use crate::machine::Machine;
-use crate::options::PoolOptions;
+use crate::options::{PoolOptions, TraceOptions};
+use crate::trace::Entry;
 use crate::{console, trace};
 use outcome::Outcome;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// An allocation log in RMM's format, plain or gzipped, or - for standard input
-    trace: PathBuf,
+    #[command(flatten)]
+    trace: TraceOptions,
     /// What to allocate from
     #[arg(long, value_enum, default_value_t, ignore_case = true)]
     backend: Choice,
@@ -60,11 +60,14 @@ fn replay_on(
     args: &Args,
 ) -> Result<ExitCode, Failure> {
     let mut engine = Engine::new(args.pool.builder().build(machine)?)?;
-    let input = console::open(&args.trace)?;
-    let summary = trace::read(input, |event| engine.apply(event).map_err(Failure::Pool))?;
+    let input = console::open(&args.trace.path)?;
+    let summary = trace::read_entries(input, args.trace.device, |entry, _| match entry {
+        Entry::Event(event) => engine.apply(event).map_err(Failure::Pool),
+        Entry::Failure { .. } => Ok(()),
+    })?;
 
     let outcome = Outcome::new(&engine, &summary, why_no_gpu);
     console::warn(&outcome.warnings);
     console::print_as(args.json, &outcome)?;
-    Ok(console::verdict(engine.figures().complaint()))
+    Ok(console::verdict(engine.figures().complaint(&summary)))
 }

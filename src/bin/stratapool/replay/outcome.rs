@@ -8,6 +8,7 @@ use bytesize::ByteSize;
 use serde::Serialize;
 
 use crate::engine::Engine;
+use crate::job::Job;
 use crate::machine::Machine;
 use crate::trace::{Residency, Summary};
 
@@ -36,6 +37,8 @@ pub struct Outcome {
     duplicate_pointers: u64,
     mismatched_frees: u64,
     cut_off: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    snapshot: Option<Job>,
     pub warnings: Vec<String>,
 }
 
@@ -59,7 +62,6 @@ impl Outcome {
         let calls = engine.pool().backend().calls();
         let for_memory = calls.iter().filter(|(call, ..)| call.manages_memory());
         let in_driver: Duration = for_memory.map(|(_, _, time)| time).sum();
-        let first_failure = figures.first_failure.as_ref();
         Self {
             backend: M::NAME,
             why_no_gpu,
@@ -76,12 +78,13 @@ impl Outcome {
             driver_seconds: engine.peak_driver_bytes().map(|_| in_driver.as_secs_f64()),
             final_live_bytes: figures.live.now,
             residencies: Residency::ALL.map(|r| (r.name(), peaks(r))).into(),
-            first_failure: first_failure.map(|(line, error)| format!("line {line}: {error}")),
+            first_failure: figures.first_reason(summary),
             recorded_failures: summary.recorded_failures.count,
             unknown_frees: summary.unknown_frees.count,
             duplicate_pointers: summary.duplicate_pointers.count,
             mismatched_frees: summary.mismatched_frees.count,
             cut_off: summary.cut_at.is_some(),
+            snapshot: Job::of(summary, figures),
             warnings: summary.warnings(),
         }
     }
@@ -124,7 +127,9 @@ impl fmt::Display for Outcome {
         if self.page_moves > 0 {
             write_line(f, "page moves", self.page_moves)?;
         }
-        write_bytes(f, "live at the end", self.final_live_bytes)
+        write_bytes(f, "live at the end", self.final_live_bytes)?;
+        let needed = self.total.peak_reserved_bytes;
+        self.snapshot.iter().try_for_each(|job| write!(f, "\n\n{}", job.beside(needed)))
     }
 }
 

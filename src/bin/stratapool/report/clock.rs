@@ -1,6 +1,6 @@
 //! Turns the times of day in a trace into the time since its first event.
 
-use crate::trace::Tally;
+use crate::trace::{Tally, Time};
 
 const SECOND: u64 = 1_000_000;
 const DAY: u64 = 86_400 * SECOND;
@@ -17,7 +17,12 @@ pub struct Clock {
 
 impl Clock {
     /// The microseconds since the first event. They never fall, though threads log out of order.
-    pub fn advance(&mut self, cell: Option<&[u8]>, line: u64) -> Option<u64> {
+    pub fn advance(&mut self, time: Option<Time<'_>>, line: u64) -> Option<u64> {
+        let cell = match time {
+            Some(Time::Micros(micros)) => return Some(micros),
+            Some(Time::Cell(cell)) => Some(cell),
+            None => None,
+        };
         if self.stopped {
             return None;
         }
@@ -79,7 +84,7 @@ mod tests {
 
     fn run<const N: usize>(cells: [&str; N]) -> ([Option<u64>; N], Option<String>) {
         let mut clock = Clock::default();
-        (cells.map(|cell| clock.advance(Some(cell.as_bytes()), 7)), clock.warning())
+        (cells.map(|cell| clock.advance(Some(Time::Cell(cell.as_bytes())), 7)), clock.warning())
     }
 
     #[test]

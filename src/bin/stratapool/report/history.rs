@@ -75,6 +75,8 @@ pub struct Account {
 pub struct Kind {
     pub live: usize,
     pub reserved: usize,
+    /// By the program's own allocator, if the trace says.
+    traced_reserved: Option<u64>,
     pub allocations: u64,
     /// The first moment at which the most was live.
     pub peak: Mark,
@@ -89,6 +91,7 @@ pub struct Mark {
     pub at: Moment,
     pub live: usize,
     pub reserved: usize,
+    pub traced_reserved: Option<u64>,
     /// Its blocks that have been freed since. The rest are still live, so a new mark copies nothing.
     gone: Vec<Life>,
 }
@@ -122,6 +125,7 @@ impl History {
         if origin.number != self.now.event {
             let micros = self.clock.advance(origin.time, origin.line);
             self.now = Moment { event: origin.number, micros };
+            self.kinds[Residency::Device as usize].traced_reserved = origin.reserved;
         }
         Ok(match entry {
             Entry::Failure { size, residency, tag } => {
@@ -242,7 +246,8 @@ impl Kind {
     }
 
     fn mark(&self, at: Moment) -> Mark {
-        Mark { at, live: self.live, reserved: self.reserved, gone: Vec::new() }
+        let &Self { live, reserved, traced_reserved, .. } = self;
+        Mark { at, live, reserved, traced_reserved, gone: Vec::new() }
     }
 
     fn remove(&mut self, life: &Life) {

@@ -22,7 +22,7 @@ use std::process::ExitCode;
 
 use crate::engine::Engine;
 use crate::failure::Failure;
-use crate::options::PoolOptions;
+use crate::options::{PoolOptions, TraceOptions};
 use crate::output::Output;
 use crate::{console, trace};
 use history::History;
@@ -34,8 +34,8 @@ const SIM_BYTES: usize = 1 << 40;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// An allocation log in RMM's format, plain or gzipped, or - for standard input
-    trace: PathBuf,
+    #[command(flatten)]
+    trace: TraceOptions,
     /// Also write one self-contained page, to explore in a browser
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
@@ -50,9 +50,9 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode, Failure> {
-    let input = console::open(&args.trace)?;
+    let input = console::open(&args.trace.path)?;
     let output = |name: &Option<PathBuf>, other: Option<&Output>| {
-        name.as_ref().map(|name| Output::new(name, &args.trace, other)).transpose()
+        name.as_ref().map(|name| Output::new(name, &args.trace.path, other)).transpose()
     };
     let html = output(&args.html, None)?;
     let mut timeline = output(&args.perfetto, html.as_ref())?;
@@ -61,7 +61,7 @@ pub fn run(args: &Args) -> Result<ExitCode, Failure> {
 
     let pool = args.pool.builder().build(args.pool.sim(SIM_BYTES))?;
     let mut history = History::new(Engine::new(pool)?);
-    let read = trace::read_entries(input, |entry, origin| {
+    let read = trace::read_entries(input, args.trace.device, |entry, origin| {
         let Some(change) = history.apply(entry, origin)? else { return Ok(()) };
         if let Some((_, sketch)) = &mut page {
             sketch.add(&change, &history);
@@ -78,10 +78,10 @@ pub fn run(args: &Args) -> Result<ExitCode, Failure> {
         timeline.write(|out| perfetto.finish(out, &history))?;
     }
     if let Some((mut html, sketch)) = page {
-        html.write(|out| page::write(out, &args.trace, sketch, &history, &summary))?;
+        html.write(|out| page::write(out, &args.trace.path, sketch, &history, &summary))?;
         html.commit()?;
     }
     timeline.map_or(Ok(()), Output::commit)?;
     console::print_as(args.json, &summary)?;
-    Ok(console::verdict(history.engine.figures().complaint()))
+    Ok(console::verdict(summary.complaint))
 }

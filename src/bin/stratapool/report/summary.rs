@@ -7,6 +7,7 @@ use serde::Serialize;
 use stratapool::{Allocation, MemoryReport, Owner, Share};
 
 use super::history::{Account, History, Life, Mark, Moment, Refusal};
+use crate::job::Job;
 use crate::trace::{self, Residency};
 
 /// As many as the library's report lists.
@@ -27,7 +28,12 @@ pub struct Summary {
     pub at_end: BTreeMap<&'static str, MemoryReport>,
     pub failures: Vec<Failed>,
     pub at_failures: Vec<AtFailure>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub snapshot: Option<Job>,
     pub warnings: Vec<String>,
+    /// What to tell the user, if the pool refused any request.
+    #[serde(skip)]
+    pub complaint: Option<String>,
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -44,6 +50,8 @@ pub struct Holdings {
     pub live_bytes: usize,
     pub live_blocks: usize,
     pub reserved_bytes: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pytorch_reserved_bytes: Option<u64>,
     pub by_tag: Vec<Holder>,
     pub by_stream: Vec<Holder>,
     pub by_thread: Vec<Holder>,
@@ -91,7 +99,10 @@ pub struct Failed {
 
 impl Summary {
     pub fn new(history: &History, read: &trace::Summary) -> Self {
-        let (figures, report) = (history.engine.figures(), history.engine.pool().report());
+        let (figures, mut report) = (history.engine.figures(), history.engine.pool().report());
+        if let Some(snapshot) = &read.snapshot {
+            report.device.residency = stratapool::Residency::Device { ordinal: snapshot.device };
+        }
         let at_end = [
             (Residency::Device, report.device),
             (Residency::Pinned, report.pinned),
@@ -123,7 +134,9 @@ impl Summary {
                 .collect(),
             failures: history.refusals.iter().map(|refusal| Failed::of(refusal, history)).collect(),
             at_failures: AtFailure::all(history),
+            snapshot: Job::of(read, figures),
             warnings,
+            complaint: figures.complaint(read),
         }
     }
 }
@@ -168,6 +181,7 @@ impl Holdings {
             live_bytes: mark.live,
             live_blocks: lives.len(),
             reserved_bytes: mark.reserved,
+            pytorch_reserved_bytes: mark.traced_reserved,
             by_tag: holders(&lives, |life| life.tag, tag),
             by_stream: holders(&lives, |life| life.stream, |stream| history.stream_name(stream)),
             by_thread: holders(&lives, |life| life.thread, thread),
@@ -234,6 +248,7 @@ fn as_traced(mut report: MemoryReport, residency: Residency, history: &History) 
     let describe = |life: &Life| -> Option<Allocation> {
         let mut allocation = history.engine.block(life.slot)?.allocation();
         allocation.address = life.pointer;
+        allocation.residency = report.residency;
         if let Owner::Stream(handle) = &mut allocation.owner {
             *handle = history.streams[life.stream];
         }

@@ -23,6 +23,9 @@ impl Display for Summary {
             write!(f, "\n{label:15}{} ({bytes} B)", size(bytes))?;
         }
         f.write_str(", replayed on a simulated GPU")?;
+        if let Some(job) = &self.snapshot {
+            write!(f, "\n\n{}", job.beside(self.peak_reserved_bytes))?;
+        }
 
         let failures = self.failures.iter().map(|failed| {
             vec![
@@ -56,6 +59,9 @@ impl Display for Holdings {
         let (live, reserved) = (size(self.live_bytes), size(self.reserved_bytes));
         let blocks = count(self.live_blocks as u64, "block");
         write!(f, "{}\n\n{live} live in {blocks}, {reserved} reserved", self.when)?;
+        if let Some(bytes) = self.pytorch_reserved_bytes {
+            write!(f, " here and {} by PyTorch", ByteSize(bytes))?;
+        }
         let row = |name: String, holder: &Holder| {
             let share = 100.0 * holder.live_bytes as f64 / self.live_bytes as f64;
             vec![

@@ -2,30 +2,34 @@
 
 use std::{fmt, io};
 
+use super::fault::Fault;
 use super::format::{Column, MAX_LINE_BYTES, MAX_STREAMS, MAX_TITLE_LINES};
 
-/// A cause, and the line that it was met on.
+/// A cause, and where in the file it was met.
 #[derive(Debug)]
 pub struct Error {
-    line: Option<u64>,
+    place: Option<String>,
     cause: Cause,
 }
 
 impl Error {
     pub(super) fn at(line: u64, cause: Cause) -> Self {
-        let line = Some(line);
-        Self { line, cause }
+        Self::within(format!("line {line}"), cause)
+    }
+
+    pub(super) fn within(place: String, cause: Cause) -> Self {
+        Self { place: Some(place), cause }
     }
 
     pub(super) fn of_file(cause: Cause) -> Self {
-        Self { line: None, cause }
+        Self { place: None, cause }
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Some(line) = self.line {
-            write!(f, "line {line}: ")?;
+        if let Some(place) = &self.place {
+            write!(f, "{place}: ")?;
         }
         self.cause.fmt(f)
     }
@@ -39,7 +43,7 @@ pub(super) enum Cause {
     Io(io::Error),
     #[error("the gzip data is damaged: {0}")]
     Gzip(io::Error),
-    #[error("this is {0}; a trace is CSV text, plain or gzipped")]
+    #[error("this is {0}; a trace is CSV text or a PyTorch snapshot's pickle, plain or gzipped")]
     OtherFormat(&'static str),
     #[error("the file is empty")]
     Empty,
@@ -72,6 +76,10 @@ pub(super) enum Cause {
     Cell { column: Column, text: String, flaw: Flaw },
     #[error("more than the limit of {MAX_STREAMS} distinct streams")]
     TooManyStreams,
+    #[error("--device chooses among the GPUs of a PyTorch snapshot, and this is not one")]
+    NoDevices,
+    #[error(transparent)]
+    Snapshot(#[from] Fault),
 }
 
 impl Cause {
@@ -88,7 +96,7 @@ impl Cause {
 }
 
 /// The text goes to a terminal, so control characters are escaped.
-fn excerpt(text: &[u8]) -> String {
+pub(super) fn excerpt(text: &[u8]) -> String {
     const SHOWN_CHARS: usize = 40;
     let text = String::from_utf8_lossy(text);
     let mut chars = text.chars();

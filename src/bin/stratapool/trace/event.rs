@@ -35,6 +35,7 @@ pub struct Allocation {
     pub stream: usize,
     /// That stream as the trace names it.
     pub handle: u64,
+    /// A snapshot has no lines, so there it is the event's number.
     pub line: u64,
 }
 
@@ -68,7 +69,17 @@ pub struct Origin<'a> {
     pub line: u64,
     pub pointer: u64,
     pub stream: u64,
-    /// The cells as written, if the trace has these columns.
-    pub time: Option<&'a [u8]>,
+    pub time: Option<Time<'a>>,
+    /// The cell as written, if the trace has this column.
     pub thread: Option<&'a [u8]>,
+    /// What the program's own allocator had reserved, if the trace says.
+    pub reserved: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Time<'a> {
+    /// As written.
+    Cell(&'a [u8]),
+    /// Since the first event.
+    Micros(u64),
 }

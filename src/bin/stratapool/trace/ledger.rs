@@ -31,7 +31,8 @@ impl Ledger {
         visit: &mut impl FnMut(Entry<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
         self.summary.events += 1;
-        let stream = (self.stream(record.stream)).map_err(|cause| Error::at(line, cause))?;
+        let stream = (self.stream(record.stream))
+            .map_err(|cause| Error::within(self.summary.place(line), cause))?;
         match record.action {
             Action::Allocate if record.pointer != 0 || record.size == 0 => {
                 self.allocate(record, stream, line, &mut |event| visit(Entry::Event(event)))

@@ -1,21 +1,12 @@
 //! Turns a file's bytes into numbered lines of bounded length.
 
-use std::io::{self, BufRead, BufReader, Cursor, ErrorKind, Read};
+use std::io::{self, BufRead, BufReader, ErrorKind};
 
-use encoding_rs_io::DecodeReaderBytesBuilder;
-use flate2::read::MultiGzDecoder;
+use encoding_rs_io::{DecodeReaderBytes, DecodeReaderBytesBuilder};
 
 use super::error::{Cause, Error};
 use super::format::MAX_LINE_BYTES;
-
-const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
-const OTHER_FORMATS: [(&[u8], &str); 4] = [
-    (b"PK\x03\x04", "a zip archive or a spreadsheet workbook"),
-    (b"\x28\xb5\x2f\xfd", "compressed with zstd"),
-    (b"\xfd7zXZ\0", "compressed with xz"),
-    (b"BZh91AY&SY", "compressed with bzip2"),
-];
-const LONGEST_MAGIC: u64 = 10;
+use super::source::{self, Source};
 
 pub(super) struct Line<'a> {
     /// Always ends in LF, CR or CRLF: one is added where the file has none.
@@ -26,7 +17,7 @@ pub(super) struct Line<'a> {
 }
 
 pub(super) struct Lines<'r> {
-    input: BufReader<Box<dyn Read + 'r>>,
+    input: BufReader<DecodeReaderBytes<Source<'r>, Vec<u8>>>,
     gzip: bool,
     gzip_was_cut: bool,
     text: Vec<u8>,
@@ -34,30 +25,18 @@ pub(super) struct Lines<'r> {
 }
 
 impl<'r> Lines<'r> {
-    /// Knows gzip and UTF-16 by their first bytes, so that names do not matter and pipes work.
-    pub fn open(mut input: impl Read + 'r) -> Result<Self, Error> {
-        let mut magic = Vec::new();
-        (input.by_ref().take(LONGEST_MAGIC).read_to_end(&mut magic))
-            .map_err(|error| Error::of_file(Cause::Io(error)))?;
-        if let Some((_, name)) = OTHER_FORMATS.iter().find(|(m, _)| magic.starts_with(m)) {
-            return Err(Error::of_file(Cause::OtherFormat(name)));
-        }
-        let gzip = magic.starts_with(GZIP_MAGIC);
-        let input = Cursor::new(magic).chain(input);
-        let mut decoder = DecodeReaderBytesBuilder::new();
-        decoder.utf8_passthru(true).strip_bom(true);
-        let input: Box<dyn Read> = if gzip {
-            Box::new(decoder.build(MultiGzDecoder::new(input)))
-        } else {
-            Box::new(decoder.build(input))
-        };
-        Ok(Self {
+    /// Knows UTF-16 by its byte-order mark.
+    pub fn new(source: Source<'r>) -> Self {
+        let gzip = source.packed_bytes().is_some();
+        let input =
+            DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(source);
+        Self {
             input: BufReader::with_capacity(MAX_LINE_BYTES, input),
             gzip,
             gzip_was_cut: false,
             text: Vec::new(),
             number: 0,
-        })
+        }
     }
 
     /// How many lines have been read.
@@ -137,9 +116,7 @@ impl<'r> Lines<'r> {
         match error.kind() {
             ErrorKind::Interrupted => {}
             ErrorKind::UnexpectedEof if self.gzip => self.gzip_was_cut = true,
-            ErrorKind::InvalidInput | ErrorKind::InvalidData if self.gzip => {
-                return Err(Cause::Gzip(error));
-            }
+            _ if self.gzip && source::is_damage(&error) => return Err(Cause::Gzip(error)),
             _ => return Err(Cause::Io(error)),
         }
         Ok(())

@@ -1,11 +1,14 @@
-//! Reads an allocation log in RMM's format; `docs/traces.md` describes what is accepted.
+//! Reads an allocation log in RMM's format, or a PyTorch memory snapshot; `docs/traces.md`
+//! describes what is accepted.
 //!
 //! ```text
-//! lines    bytes -> numbered lines: gzip, encodings, line ends, the length limit
+//! source   a file -> its bytes: gzip, and which format they are
+//! lines    bytes -> numbered lines: encodings, line ends, the length limit
 //! row      lines -> cells: separators, quotes, padding
 //! header   which cell is which column
 //! record   cells -> values
 //! ending   whether a last line with no line end is whole
+//! snapshot a pickle's bytes -> the same values
 //! ledger   values -> events, each free paired with its allocation
 //! ```
 //!
@@ -16,12 +19,15 @@ mod action;
 mod ending;
 mod error;
 mod event;
+mod fault;
 pub mod format;
 mod header;
 mod ledger;
 mod lines;
 mod record;
 mod row;
+mod snapshot;
+mod source;
 mod summary;
 #[cfg(test)]
 mod tests;
@@ -31,32 +37,48 @@ use std::io::Read;
 use ending::{Endings, Verdict};
 use error::Cause;
 pub use error::Error;
-pub use event::{Allocation, Entry, Event, Origin, Residency};
+pub use event::{Allocation, Entry, Event, Origin, Residency, Time};
 use header::Header;
 use ledger::Ledger;
 use lines::Lines;
 use record::Record;
+use source::Source;
 pub use summary::{Summary, Tally};
 
-/// Passes each event of a trace to `visit`, in order, in memory proportional to the live blocks.
+/// Passes each event of a trace to `visit`, in order. A log takes memory in proportion to its
+/// live blocks, and a snapshot to its size.
 ///
 /// Stops at the first error, whether the trace's or `visit`'s.
+#[allow(dead_code, reason = "the benchmark, the fuzz target and the tests call it")]
 pub fn read<E: From<Error>>(
     input: impl Read,
     mut visit: impl FnMut(Event<'_>) -> Result<(), E>,
 ) -> Result<Summary, E> {
-    read_entries(input, |entry, _| match entry {
+    read_entries(input, None, |entry, _| match entry {
         Entry::Event(event) => visit(event),
         Entry::Failure { .. } => Ok(()),
     })
 }
 
-/// As [`read`], with all that the trace says about each event.
+/// As [`read`], with all that the trace says about each event. `device` chooses among the GPUs
+/// of a snapshot.
 pub fn read_entries<E: From<Error>>(
     input: impl Read,
+    device: Option<usize>,
+    visit: impl FnMut(Entry<'_>, &Origin<'_>) -> Result<(), E>,
+) -> Result<Summary, E> {
+    let source = Source::open(input)?;
+    match device {
+        _ if source.is_pickle() => snapshot::read(source, device, visit),
+        Some(_) => Err(Error::of_file(Cause::NoDevices).into()),
+        None => read_log(Lines::new(source), visit),
+    }
+}
+
+fn read_log<E: From<Error>>(
+    mut lines: Lines<'_>,
     mut visit: impl FnMut(Entry<'_>, &Origin<'_>) -> Result<(), E>,
 ) -> Result<Summary, E> {
-    let mut lines = Lines::open(input)?;
     let (header, mut row) = Header::find(&mut lines)?;
     let mut endings = Endings::new(&row);
     let mut ledger = Ledger::default();
@@ -97,8 +119,9 @@ pub fn read_entries<E: From<Error>>(
             line,
             pointer: record.pointer,
             stream: record.stream,
-            time: cell(header.time),
+            time: cell(header.time).map(Time::Cell),
             thread: cell(header.thread),
+            reserved: None,
         };
         ledger.enter(&record, line, &mut |entry| visit(entry, &origin))?;
     }

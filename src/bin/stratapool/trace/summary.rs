@@ -16,6 +16,18 @@ impl Tally {
     }
 }
 
+/// What a PyTorch snapshot says that a log does not.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Snapshot {
+    pub device: usize,
+    /// The blocks that were live when the history began. They are the first events.
+    pub older_blocks: usize,
+    pub older_bytes: u64,
+    /// The most that PyTorch's allocator held during the history, if that is known.
+    pub peak_reserved: Option<u64>,
+    pub warnings: Vec<String>,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Summary {
     /// Rows read, of any action.
@@ -34,9 +46,15 @@ pub struct Summary {
     pub cut_at: Option<u64>,
     /// A last line that was used, though its last cell may be short.
     pub doubtful_line: Option<u64>,
+    pub snapshot: Option<Snapshot>,
 }
 
 impl Summary {
+    /// An event's `line`, as a message gives it.
+    pub fn place(&self, line: u64) -> String {
+        format!("{} {line}", if self.snapshot.is_some() { "event" } else { "line" })
+    }
+
     /// One sentence for each kind of thing that the user should know.
     pub fn warnings(&self) -> Vec<String> {
         let tallies = [
@@ -55,12 +73,13 @@ impl Summary {
                 "repeated header, as in logs that were joined; they are read as one run",
             ),
         ];
-        let mut warnings = Vec::new();
+        let mut warnings = self.snapshot.as_ref().map_or_else(Vec::new, |it| it.warnings.clone());
         for (Tally { count, first_line }, what) in tallies {
+            let place = self.place(first_line);
             match count {
                 0 => {}
-                1 => warnings.push(format!("line {first_line}: {what}")),
-                _ => warnings.push(format!("line {first_line}: {what} ({count} in all)")),
+                1 => warnings.push(format!("{place}: {what}")),
+                _ => warnings.push(format!("{place}: {what} ({count} in all)")),
             }
         }
         if let Some(line) = self.cut_at {

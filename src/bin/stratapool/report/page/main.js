@@ -180,13 +180,15 @@ function connectControls() {
 }
 
 function kindCard(kind) {
+  const byPyTorch = data.snapshot?.pytorch_peak_reserved_bytes;
   const figure = (label, value, className = "") =>
     element("span", { className }, element("small", {}, label), element("b", {}, value));
   return element(
     "button",
     { className: "kind", onclick: () => chooseKind(kind) },
     figure(`${kind.name}, peak live`, bytes(kind.peak_live)),
-    figure("peak reserved", bytes(kind.peak_reserved)),
+    figure(byPyTorch ? "stratapool reserves" : "peak reserved", bytes(kind.peak_reserved)),
+    byPyTorch ? figure("PyTorch reserved", bytes(byPyTorch)) : "",
     figure("live at the end", bytes(kind.final_live), "more"),
     figure("ever requested", bytes(kind.requested), "more"),
     element("canvas"),
@@ -203,9 +205,13 @@ function failureNotice(failure) {
 document.title = `${data.name} · stratapool report`;
 $("name").textContent = printable(data.name);
 $("about").textContent = [
+  ...(data.snapshot ? [`PyTorch snapshot of device ${data.snapshot.device}`] : []),
   counted(data.events, "event"),
   counted(data.streams.length, "stream"),
   ...(hasTime ? [duration(data.micros)] : []),
+  ...(data.snapshot?.older_blocks
+    ? [`${counted(data.snapshot.older_blocks, "block")} older than the history`]
+    : []),
 ].join(" · ");
 $("notices").append(
   ...data.failures.slice(0, 3).map(failureNotice),

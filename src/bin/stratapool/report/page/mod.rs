@@ -10,6 +10,7 @@ use serde::Serialize;
 use super::history::{History, Life};
 use super::sketch::Sketch;
 use super::summary::{Failed, Holder, Summary};
+use crate::job::Job;
 use crate::trace::Residency;
 
 const TEMPLATE: &str = include_str!("page.html");
@@ -37,7 +38,8 @@ struct Data<'a> {
     streams: Vec<String>,
     kinds: Vec<Kind<'a>>,
     failures: &'a [Failed],
-    warnings: Vec<String>,
+    snapshot: Option<&'a Job>,
+    warnings: Vec<&'a String>,
 }
 
 #[derive(Serialize)]
@@ -82,12 +84,8 @@ pub fn write(
         streams: (0..history.streams.len()).map(|stream| history.stream_name(stream)).collect(),
         kinds: Residency::ALL.into_iter().filter_map(kind).collect(),
         failures: &summary.failures,
-        warnings: summary
-            .warnings
-            .iter()
-            .cloned()
-            .chain(history.engine.figures().complaint())
-            .collect(),
+        snapshot: summary.snapshot.as_ref(),
+        warnings: summary.warnings.iter().chain(&summary.complaint).collect(),
     };
     // With no `<`, nothing can end the script element or open a comment in it.
     let json = serde_json::to_string(&data)?.replace('<', "\\u003c");
