@@ -125,3 +125,27 @@ fn a_page_says_what_it_leaves_out() {
         "Nothing was allocated",
     );
 }
+
+#[test]
+#[ignore = "needs Chromium"]
+fn a_long_tag_is_shown_whole() {
+    let tag = format!("model.py:12 {}end", "layer_".repeat(60));
+    let seen = explore(
+        format!("Action,Pointer,Size,Stream,Tag\nallocate,a,4096,0,{tag}\n"),
+        "const overflow = (id) => byId(id).offsetWidth - byId(id).parentNode.clientWidth;
+         return ['holders', 'blocks'].map((id) => [column(id, 0), clipped(id), overflow(id)]);",
+    );
+    assert_eq!(seen, json!([[[tag], [], 0], [[tag], [], 0]]));
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn a_snapshot_shows_what_pytorch_reserved() {
+    let seen = explore(
+        include_bytes!("../cli/fixtures/job-4.pickle"),
+        "return [text('about'), text('kinds'), column('holders', 0)[0], clipped('holders')]",
+    );
+    assert_has(&seen[0], "3 blocks older than the history");
+    assert_has(&seen[1], "PyTorch reserved\n328 MiB");
+    assert_eq!((&seen[2], &seen[3]), (&json!("modeling_llama.py:216 forward"), &json!([])));
+}

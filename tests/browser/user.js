@@ -5,6 +5,13 @@ const text = (id) => byId(id).innerText;
 const column = (id, index) =>
   [...byId(id).tBodies[0].rows].map((row) => row.cells[index].textContent);
 
+// The names in a table of which any part lies outside their cell.
+function clipped(id) {
+  const isClipped = ({ cells: [cell] }) =>
+    cell.lastChild.getBoundingClientRect().right > cell.getBoundingClientRect().right;
+  return [...byId(id).tBodies[0].rows].filter(isClipped).map((row) => row.cells[0].textContent);
+}
+
 function point(id, type, x, y) {
   const { left, top, width, height } = byId(id).getBoundingClientRect();
   const place = { clientX: left + x * width, clientY: top + y * height };

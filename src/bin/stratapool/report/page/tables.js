@@ -9,8 +9,7 @@ function fillTable(table, titles, rows) {
 
 // A row that the pointer or the keyboard can choose.
 function tableRow(colour, name, cells, choose) {
-  const text = shorten(printable(name));
-  const first = element("td", { title: text }, swatch(colour), element("bdi", {}, text));
+  const first = element("td", {}, swatch(colour), element("bdi", {}, printable(name)));
   const onkeydown = ({ key }) => key === "Enter" && choose();
   const others = cells.map((cell) => element("td", {}, cell));
   return element("tr", { tabIndex: 0, onclick: choose, onkeydown }, first, ...others);
@@ -49,7 +48,7 @@ function drawBlocks(choose, hover) {
   const largest = shownNow().sort((a, b) => b.size - a.size);
   const rows = largest.slice(0, MAX_ROWS).map((block) => {
     const { size, pointer, stream, thread, born, freed } = block;
-    const cells = [bytes(size), pointer, stream, shorten(printable(thread)), when(born)];
+    const cells = [bytes(size), pointer, stream, shorten(printable(thread), 200), when(born)];
     cells.push(freed ? when(freed) : "never");
     const row = tableRow(colourOf(groupOf(block)), block.tag, cells, () => choose(block));
     row.onpointerenter = () => hover(block);

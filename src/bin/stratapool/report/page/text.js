@@ -24,7 +24,8 @@ function printable(name) {
   return name.replace(/[\p{Cc}\p{Bidi_Control}]/gu, spell);
 }
 
-const shorten = (text) => (text.length > 200 ? `${text.slice(0, 200)}…` : text);
+// For text that has no room to wrap and scroll, as a table's first column has.
+const shorten = (text, most = 1000) => (text.length > most ? `${text.slice(0, most)}…` : text);
 
 // Strings among the children become text nodes, and never markup.
 function element(name, properties, ...children) {
