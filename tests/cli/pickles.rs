@@ -122,7 +122,7 @@ fn input_past_a_limit_is_refused() {
     assert_refused(b"\x80\x04\x8d\0\0\0\0\0\x01\0\0", "string longer than the limit");
 
     let dropped = gzip([text(&"a".repeat(1 << 20)), b"0".into()].concat());
-    assert_refused([gzip(b"\x80\x04"), dropped.repeat(80)].concat(), "500 times its size");
+    assert_refused([gzip(b"\x80\x04"), dropped.repeat(20)].concat(), "500 times its size");
 
     let entry = spell(&json!({"action": "alloc", "addr": 8, "size": 8}));
     let lists = repeated(&repeated(&entry, 0, 20_000), 1, 20_000);

@@ -49,7 +49,8 @@ pub(super) enum Cause {
     Empty,
     #[error(
         "no header that names the columns Action, Pointer and Size, with at most \
-         {MAX_TITLE_LINES} lines above it; an RMM log begins `Thread,Time,Action,Pointer,Size,Stream`"
+         {MAX_TITLE_LINES} lines above it; an RMM log begins `Thread,Time,Action,Pointer,Size,Stream`, \
+         and this is no PyTorch snapshot either"
     )]
     NoHeader,
     #[error("the header has no {0} column")]

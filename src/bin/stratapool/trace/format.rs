@@ -13,7 +13,7 @@ pub const MAX_TITLE_LINES: usize = 100;
 pub const MAX_SNAPSHOT_BYTES: u64 = 8 << 30;
 /// The most that a gzipped snapshot may grow by, once it is past `FREE_EXPANSION_BYTES`.
 pub const MAX_EXPANSION: u64 = 500;
-pub const FREE_EXPANSION_BYTES: u64 = 64 << 20;
+pub const FREE_EXPANSION_BYTES: u64 = 16 << 20;
 pub const MAX_STRING_BYTES: u64 = 16 << 20;
 /// The most lists and dicts that a pickle may be filling at once. A snapshot has up to eight.
 pub const MAX_MARKS: usize = 1000;
