@@ -204,9 +204,8 @@ impl<'a> Block<'a> {
     /// A pointer for the CPU, unless the block is on a device.
     #[inline]
     pub fn host_ptr(&self) -> Option<NonNull<u8>> {
-        let on_host = !matches!(self.residency(), Residency::Device { .. });
         NonNull::new(std::ptr::with_exposed_provenance_mut(self.address() as usize))
-            .filter(|_| on_host)
+            .filter(|_| self.residency().is_for_cpu())
     }
 
     /// The size that was asked for.

@@ -76,6 +76,9 @@ pub enum Error {
     /// [`Pool::check`](crate::Pool::check) found writes where there should be none.
     #[error("{}", .0.iter().map(Damage::to_string).collect::<Vec<_>>().join("; "))]
     Damaged(Box<[Damage]>),
+    /// The buffer's or the request's partition is [asleep](crate::Partition::sleep).
+    #[error("the partition is asleep: wake it first")]
+    Asleep,
     /// The pool was inherited through `fork`.
     #[error("this process is a fork of the one that made the pool, and cannot use it or CUDA")]
     Forked,
@@ -106,6 +109,7 @@ impl Error {
             | Self::BadAlignment(_)
             | Self::LengthMismatch { .. }
             | Self::Shape(_)
+            | Self::Asleep
             | Self::Config(_) => code::INVALID_VALUE,
             Self::Unsupported(_) => code::NOT_SUPPORTED,
             Self::Damaged(_) => code::ILLEGAL_ADDRESS,

@@ -201,6 +201,8 @@ pub(crate) struct Obstacles {
     pub awaits_work: bool,
     /// Whether some idle memory is out of reach until the thread of its stream fences it, or exits.
     pub awaits_a_thread: bool,
+    /// Whether some cache's stream is another thread's.
+    pub has_other_threads: bool,
 }
 
 impl Obstacles {

@@ -16,6 +16,24 @@ pub enum Residency {
         /// Which GPU.
         ordinal: usize,
     },
+    /// Host memory that [stands in](crate::Builder::overflow_limit) for a GPU's own. Kernels and copies
+    /// use it at the speed of the bus, and the CPU cannot use it.
+    Overflow {
+        /// Which GPU.
+        ordinal: usize,
+    },
+    /// A GPU's addresses with no memory behind them, while their partition [sleeps](crate::Partition::sleep).
+    Asleep {
+        /// Which GPU.
+        ordinal: usize,
+    },
+}
+
+impl Residency {
+    /// Whether the CPU can use the memory.
+    pub(crate) fn is_for_cpu(self) -> bool {
+        matches!(self, Self::Pageable | Self::Pinned)
+    }
 }
 
 impl fmt::Display for Residency {
@@ -24,6 +42,8 @@ impl fmt::Display for Residency {
             Self::Pageable => f.pad("pageable"),
             Self::Pinned => f.pad("pinned"),
             Self::Device { ordinal } => f.pad(&format!("device {ordinal}")),
+            Self::Overflow { ordinal } => f.pad(&format!("overflow of device {ordinal}")),
+            Self::Asleep { ordinal } => f.pad(&format!("asleep on device {ordinal}")),
         }
     }
 }

@@ -20,6 +20,8 @@ pub struct Stats {
     pub pinned: Usage,
     /// The GPU's memory.
     pub device: Usage,
+    /// Host memory that [stands in](crate::Builder::overflow_limit) for the GPU's.
+    pub overflow: Usage,
 }
 
 /// What a pool holds of one kind of memory.
@@ -58,9 +60,9 @@ impl fmt::Display for Stats {
         let titles =
             ["live", "padding", "pending", "cached", "reserved", "peak live", "peak reserved"];
         titles.iter().try_for_each(|title| write!(f, " {title:>13}"))?;
-        for (name, u) in
-            [("pageable", self.pageable), ("pinned", self.pinned), ("device", self.device)]
-        {
+        let kinds = [("pageable", self.pageable), ("pinned", self.pinned), ("device", self.device)];
+        let overflow = Some(("overflow", self.overflow)).filter(|(_, it)| it.limit_bytes.is_some());
+        for (name, u) in kinds.into_iter().chain(overflow) {
             write!(f, "\n{name:8}")?;
             let now =
                 [u.live_bytes, u.padding_bytes, u.pending_bytes, u.cached_bytes, u.reserved_bytes];

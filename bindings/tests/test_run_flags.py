@@ -119,3 +119,15 @@ def test_checked_mode_passes_a_correct_program(flags):
 def test_checked_mode_finds_an_overrun(flags):
     outcome = execute(*launcher(flags), program("amounts"), "overrun")
     assert "past the end" in outcome.stderr and outcome.served == Served(2, 1, 1)
+
+
+@modes(PLAIN, ("--device-limit", "64MiB", "--overflow-limit", "16MiB"))
+def test_a_program_that_needs_more_than_its_limit_overflows(flags):
+    outcome = check(flags, "amounts", "too_much")
+    assert ("overflow of device 0: at most 12.0 MiB live" in outcome.stderr) == bool(flags)
+
+
+def test_overflow_is_refused_in_segment_mode():
+    flags = ("--overflow-limit", "1GiB", "--heap-mode", "segments")
+    outcome = execute(*launcher(flags), "true")
+    assert (outcome.status, "needs pages" in outcome.stderr) == (2, True)

@@ -81,9 +81,13 @@ pub(crate) trait Driver: Any + Send + Sync {
 
     fn device_memory(self: Arc<Self>) -> Box<dyn Source>;
     fn pinned_memory(self: Arc<Self>) -> Box<dyn Source>;
+    /// Host pages that devices can use, and the CPU cannot.
+    fn overflow_memory(self: Arc<Self>) -> Box<dyn Source>;
     /// What checked mode needs for this device's memory. It may wait for the GPU.
     fn inspector(self: Arc<Self>) -> Result<Box<dyn Inspector>>;
 
+    /// A new stream that waits for no other, for work of the pool's own.
+    fn side_stream(&self) -> Result<Box<dyn AnyStream>>;
     /// Names a stream of this backend, which may be another device's.
     fn identify(&self, stream: &dyn Any) -> Result<RawStream>;
     /// A number that no other stream ever has, if the driver has those. The stream is not capturing.
@@ -113,6 +117,9 @@ pub(crate) trait Driver: Any + Send + Sync {
     fn fence_context(&self, context: usize) -> Result<Option<Fence>>;
     /// The same as `cuMemFree` gets it: that breaks no capture, but blocks until the work has run.
     fn drain(&self, context: usize) -> Result<Fence>;
+    /// Blocks until every context that has used this device's memory has run its queued work. It breaks no
+    /// capture.
+    fn wait_for_all(&self) -> Result<()>;
     /// An event for streams of `context`. Until it is recorded it may stand for any earlier work.
     /// One that is `for_capture` is never reused, since querying it could break a capture.
     fn event(&self, context: usize, for_capture: bool) -> Result<Fence>;
@@ -247,6 +254,14 @@ pub(crate) trait Source: Send + Sync {
     /// Does not wait for queued work.
     fn unmap(&self, address: usize, size: usize) -> Result<()>;
 
+    /// A segment's length is a multiple of this.
+    fn segment_unit(&self) -> usize {
+        1
+    }
+    /// How many bytes the calls for segments have left with the driver for good, since this was last asked.
+    fn take_lost_bytes(&self) -> usize {
+        0
+    }
     fn allocate_segment(&self, len: usize, kind: Segment) -> Result<usize>;
     fn free_segment(&self, start: usize, len: usize, kind: Segment) -> Result<()>;
 

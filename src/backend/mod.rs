@@ -16,6 +16,7 @@ pub(crate) mod sealed;
 pub(crate) mod sim;
 mod stream;
 pub(crate) mod system;
+mod whole_pages;
 
 pub(crate) use calls::CallLog;
 pub use calls::{Call, Calls};
@@ -25,3 +26,4 @@ pub use public::{Backend, BackendStream};
 pub(crate) use rows::{Rows, Shape};
 pub use stream::StreamToken;
 pub(crate) use stream::{AnyStream, RawStream, StreamKey, StreamKind};
+pub(crate) use whole_pages::WholePages;

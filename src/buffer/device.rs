@@ -4,13 +4,15 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Deref, RangeBounds};
 
-use cudarc::driver::DeviceRepr;
+use cudarc::driver::{DeviceRepr, ValidAsZeroBits};
 
 use super::{DeviceView, Span};
 use crate::allocator::{Block, Held};
 use crate::backend::Backend;
 use crate::backend::cuda::Cuda;
+use crate::copy::resize;
 use crate::error::{Error, Result};
+use crate::order::Intent;
 
 /// Values in device memory that a pool gave out: a [`DeviceArray`] that may live as long as it likes.
 /// It stands in for cudarc's `CudaSlice`.
@@ -74,6 +76,37 @@ impl<'a, T, B: Backend> DeviceArray<'a, T, B> {
         home.stream.downcast::<B::Stream>().ok_or(Error::WrongContext)?;
         let span = Span::within(block, address as u64, len * size_of::<T>());
         Ok(Self::writing(DeviceView::new(span, len)))
+    }
+
+    /// Changes the length of a [growable](crate::DeviceAllocator::growable) buffer. Its address stays, and new
+    /// values are zeroed on its home stream. It copies nothing, and does not wait for the GPU.
+    ///
+    /// The pages that a shrink frees are reused after the work that is queued on the buffer. They stay with
+    /// the buffer while a graph that has used it exists.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Config`] past the buffer's maximum, [`Error::OutOfMemory`], or the driver's failure.
+    /// [`Error::Unsupported`] for any other buffer, for a part of one, or in a capture. The buffer is then as
+    /// it was.
+    pub fn resize(&mut self, len: usize) -> Result<()>
+    where
+        T: DeviceRepr + ValidAsZeroBits,
+    {
+        let overflow = Error::LengthOverflow { len, element_size: size_of::<T>() };
+        let bytes = len.checked_mul(size_of::<T>()).ok_or(overflow)?;
+        let span = &mut self.view.span;
+        match (span.write_intent(), &mut span.block) {
+            (Intent::Exclusive, Held::Owned(block)) => resize(block, bytes)?,
+            _ => {
+                return Err(Error::Unsupported(
+                    "only the sole owner of a whole buffer can resize it",
+                ));
+            }
+        }
+        span.bytes = bytes;
+        self.view.len = len;
+        Ok(())
     }
 
     /// The values, only to read from now on.

@@ -62,6 +62,11 @@ impl BlockSpec {
         })
     }
 
+    /// The size that an error names. The pool's own requests have no requested bytes.
+    pub(crate) fn size(&self) -> usize {
+        if self.info.requested > 0 { self.info.requested } else { self.len }
+    }
+
     /// A copy for a call that is not inlined: see [`BlockInfo::spill`].
     #[inline(always)]
     pub(crate) fn spill(&self) -> Self {

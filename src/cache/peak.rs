@@ -52,13 +52,20 @@ pub(crate) struct PeakTracker {
     high: usize,
     published: usize,
     totals: Arc<PeakTotals>,
+    /// Live bytes that are asleep take no room.
+    is_asleep: bool,
 }
 
 impl PeakTracker {
     pub(crate) const STEP: usize = 4 << 20;
 
     pub(crate) fn new(totals: Arc<PeakTotals>) -> Self {
-        Self { low: 0, high: 0, published: 0, totals }
+        Self { low: 0, high: 0, published: 0, totals, is_asleep: false }
+    }
+
+    pub(super) fn on_sleep_or_wake(&mut self, is_asleep: bool, live: usize) {
+        self.is_asleep = is_asleep;
+        self.publish(live);
     }
 
     #[inline(always)]
@@ -86,6 +93,7 @@ impl PeakTracker {
     }
 
     fn report(&mut self, live: usize, published: usize) {
+        let (live, published) = if self.is_asleep { (0, 0) } else { (live, published) };
         let change = published.wrapping_sub(std::mem::replace(&mut self.published, published));
         let mut headroom = Self::STEP;
         for totals in std::iter::successors(Some(&self.totals), |totals| totals.1.as_ref()) {

@@ -172,9 +172,20 @@ impl CacheState {
         self.home.as_ref().is_some_and(|home| home.timeline.is_wanted())
     }
 
+    /// Whether its partition is. Its ranges then have no memory, and count for nothing.
+    pub(crate) fn is_asleep(&self) -> bool {
+        self.home.as_ref().is_some_and(|home| home.is_asleep())
+    }
+
+    /// Its partition has just done one or the other.
+    pub(crate) fn on_sleep_or_wake(&mut self) {
+        self.last_thread = 0;
+        self.counts.peak.on_sleep_or_wake(self.is_asleep(), self.counts.live);
+    }
+
     /// Whether its free ranges could serve other caches now.
     pub(crate) fn is_within_reach(&self) -> bool {
-        !self.is_held_by_graph() && !self.is_wanted()
+        !self.is_asleep() && !self.is_held_by_graph() && !self.is_wanted()
     }
 
     #[inline(always)]
@@ -207,16 +218,17 @@ impl CacheState {
     #[inline(always)]
     pub(crate) fn allocate_warm(&mut self, spec: &BlockSpec) -> Option<Placed> {
         if self.last_thread != ThreadId::current().bits() {
-            self.on_new_thread();
+            self.on_new_thread()?;
         }
         if spec.zone == Zone::Main && self.shared_requests > 0 { None } else { self.allocate(spec) }
     }
 
-    /// A stream that is handed to another thread may never miss there.
+    /// A stream that is handed to another thread may never miss there. While the cache is asleep every
+    /// thread is new and gets `None`, so that the warm path need not ask.
     #[cold]
-    fn on_new_thread(&mut self) {
-        self.last_thread = ThreadId::current().bits();
+    fn on_new_thread(&mut self) -> Option<()> {
         self.home.iter().for_each(|home| home.stream.on_named());
+        (!self.is_asleep()).then(|| self.last_thread = ThreadId::current().bits())
     }
 
     pub(crate) fn merge_and_allocate(&mut self, spec: &BlockSpec) -> Option<Placed> {
@@ -245,6 +257,32 @@ impl CacheState {
         }
         self.put_back(IdleRange { extent, stamp: CLEAN, zone: spec.zone });
         self.allocate(spec)
+    }
+
+    /// Joins live blocks that continue each other, and cuts one of `spec` from the start. The rest is free,
+    /// with `stamp`.
+    pub(crate) fn recut(
+        &mut self,
+        pieces: impl Iterator<Item = BlockId>,
+        spec: &BlockSpec,
+        stamp: u64,
+    ) -> Option<Placed> {
+        let mut requested_before = 0;
+        let take = |id| {
+            let (extent, requested) = self.blocks.end_life(&id);
+            self.counts.on_free(requested, extent.len);
+            self.blocks.remove(id);
+            requested_before += requested;
+            extent
+        };
+        let extent = pieces.map(take).reduce(|a, b| Extent { len: a.len + b.len, ..a })?;
+        if spec.len == 0 {
+            self.put_back(IdleRange { extent, stamp, zone: spec.zone });
+            return None;
+        }
+        let placed = self.adopt(extent, stamp, spec);
+        self.counts.total_requested -= requested_before.min(spec.info.requested) as u64;
+        Some(placed)
     }
 
     /// Frees a block that waits for nothing.
@@ -383,6 +421,9 @@ impl CacheState {
 
     /// Adds what this cache puts in the way of a request of the cache `asking`.
     pub(crate) fn add_obstacles(&self, asking: Key, obstacles: &mut Obstacles) {
+        if self.is_asleep() {
+            return;
+        }
         let live = self.counts.live + self.counts.padding;
         let lost = self.pending.quarantined_bytes();
         let is_in_graph = self.is_held_by_graph() && self.key != asking;
@@ -391,6 +432,8 @@ impl CacheState {
         obstacles.awaits_work |=
             self.is_waiting() || is_in_graph || self.home.as_ref().is_some_and(is_behind);
         obstacles.awaits_a_thread |= self.is_wanted();
+        obstacles.has_other_threads |=
+            self.home.as_ref().is_some_and(|home| home.stream.is_used_elsewhere());
     }
 
     /// Whether some pending block can still become free.
@@ -468,10 +511,13 @@ impl CacheState {
     }
 
     pub(crate) fn add_usage(&self, usage: &mut Usage) {
+        usage.total_requested_bytes += self.counts.total_requested;
+        if self.is_asleep() {
+            return;
+        }
         usage.live_bytes += self.counts.live;
         usage.padding_bytes += self.counts.padding;
         usage.pending_bytes += self.pending_bytes();
-        usage.total_requested_bytes += self.counts.total_requested;
         if !self.is_within_reach() {
             usage.pending_bytes += self.blocks.idle_bytes();
         } else {

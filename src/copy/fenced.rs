@@ -3,7 +3,7 @@
 
 use crate::backend::{Driver, RawStream};
 use crate::error::Result;
-use crate::order::{Destination, Intent, Part, SlotNumber, Timeline, Tracking, Use, Uses};
+use crate::order::{Awake, Destination, Intent, Part, SlotNumber, Timeline, Tracking, Use, Uses};
 use crate::store::RawBlock;
 
 /// A block whose stream has been made to wait for its conflicting uses.
@@ -12,6 +12,7 @@ struct Prepared<'a> {
     uses: &'a Uses,
     next: Use<'a>,
     replaced: Option<SlotNumber>,
+    _awake: Option<Awake>,
 }
 
 /// Queues `work` after the conflicting uses of `blocks`, and notes it as a use of each.
@@ -24,13 +25,20 @@ pub(crate) fn queue_fenced<const N: usize>(
     let mut tracked = [const { None }; N];
     for (place, (block, intent, part)) in tracked.iter_mut().zip(blocks.into_iter().flatten()) {
         let next = Use { stream, intent, part, tracking: Tracking::Promised };
-        *place = block.tracked_uses()?.map(|uses| Prepared { block, uses, next, replaced: None });
+        let _awake = block.stay_awake(intent)?;
+        *place = block.tracked_uses()?.map(|uses| Prepared {
+            block,
+            uses,
+            next,
+            replaced: None,
+            _awake,
+        });
     }
     if tracked.iter().all(Option::is_none) {
         return work();
     }
     let destination = Destination::of(driver, stream)?.ok_or(Destination::BLOCKED)?;
-    for Prepared { block, uses, next, replaced } in tracked.iter_mut().flatten() {
+    for Prepared { block, uses, next, replaced, .. } in tracked.iter_mut().flatten() {
         *replaced = uses.prepare(block.home(), next, &destination)?;
     }
     let capture = destination.capture();
@@ -44,7 +52,7 @@ pub(crate) fn queue_fenced<const N: usize>(
     let milestone = (destination.confirm(driver, stream).inspect_err(|_| fence.discard()))
         .and(recorded)
         .or_else(|error| outcome.clone().and(Err(error)))?;
-    for Prepared { block, uses, next, replaced } in tracked.iter().flatten() {
+    for Prepared { block, uses, next, replaced, .. } in tracked.iter().flatten() {
         uses.finish(block.home(), next, capture, *replaced, milestone.clone());
     }
     unfenced.into_iter().flatten().for_each(|block| block.resolve());

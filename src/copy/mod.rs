@@ -3,6 +3,7 @@
 mod fenced;
 mod pipeline;
 mod queue;
+mod resize;
 mod staging;
 mod threads;
 mod waker;
@@ -10,5 +11,6 @@ mod waker;
 pub(crate) use fenced::queue_fenced;
 pub(crate) use pipeline::WORTH_STAGING;
 pub(crate) use queue::{Queue, Side};
+pub(crate) use resize::resize;
 pub(crate) use staging::{Lender, Staging};
 pub(crate) use waker::{WakeUp, passed};

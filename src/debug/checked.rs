@@ -16,7 +16,7 @@ use crate::backend::inspect::{Inspector, Job, Step};
 use crate::backend::{RawStream, StreamKind, about_to_poll};
 use crate::cache::{Cache, FreedBlock, PendingBlock};
 use crate::error::Result;
-use crate::order::{CLEAN, Cover, Home, Need, Wait};
+use crate::order::{Awake, CLEAN, Cover, Home, Need, Wait};
 use crate::stats::Allocation;
 use crate::store::{FreedOn, OwnWork};
 use crate::sync::spin_until;
@@ -90,6 +90,7 @@ pub(super) struct Checking<'a> {
     checker: &'a Checker,
     withheld: &'a Mutex<HashMap<usize, Withheld>>,
     home: Option<Arc<Home>>,
+    _awake: Option<Awake>,
 }
 
 impl Checked {
@@ -101,11 +102,13 @@ impl Checked {
         &self.checker
     }
 
+    /// `None` while the cache is asleep, since there is no memory to look at.
     pub(super) fn on<'a>(&'a self, cache: &'a Cache) -> Option<Checking<'a>> {
         let (Self { checker, withheld }, home) = (self, cache.home());
         // A device cache with no home is vacant, and another thread may be about to bind it.
         let is_bound = home.is_some() || checker.inspector.is_none();
-        is_bound.then_some(Checking { cache, checker, withheld, home })
+        let _awake = home.as_deref().map_or(Ok(None), Home::stay_awake).ok()?;
+        is_bound.then_some(Checking { cache, checker, withheld, home, _awake })
     }
 }
 

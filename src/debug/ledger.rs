@@ -25,12 +25,18 @@ struct History {
 }
 
 impl Ledger {
-    pub(super) fn on_allocate(&mut self, block: LiveBlock, guards: Option<Guards>) {
+    /// `old_bytes` of it were asked for before, if it has only changed.
+    pub(super) fn on_allocate(
+        &mut self,
+        block: LiveBlock,
+        guards: Option<Guards>,
+        old_bytes: usize,
+    ) {
         let bytes = block.allocation.requested_bytes;
         self.update(&block, |history| {
             history.live += bytes;
             history.peak = history.peak.max(history.live);
-            history.total += bytes as u64;
+            history.total += bytes.saturating_sub(old_bytes) as u64;
         });
         self.live.insert(block.allocation.address, (block, guards));
     }

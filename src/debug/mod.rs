@@ -63,7 +63,7 @@ impl Modes {
         let (placement, checked) = if self.pass_through && driver.is_some() {
             (Placement::OwnSegment, None)
         } else if self.checked {
-            let on_device = driver.filter(|_| matches!(residency, Residency::Device { .. }));
+            let on_device = driver.filter(|_| !residency.is_for_cpu());
             let inspector = on_device.map(|driver| driver.clone().inspector()).transpose()?;
             (Placement::Guarded(GRAIN), Some(Checked::new(Checker::new(residency, inspector))))
         } else if self.recorder.is_some() {
@@ -157,8 +157,18 @@ impl Observer for Debugger {
         };
         let mut ledger = self.ledger();
         self.record(Action::Allocate, &block);
-        ledger.on_allocate(block, guards);
+        ledger.on_allocate(block, guards, 0);
         work
+    }
+
+    fn on_changed(&self, block: LiveBlock) {
+        let mut ledger = self.ledger();
+        let Some((before, guards)) = ledger.on_free(block.allocation.address) else { return };
+        self.record(Action::Free, &before);
+        if block.allocation.requested_bytes > 0 {
+            self.record(Action::Allocate, &block);
+            ledger.on_allocate(block, guards, before.allocation.requested_bytes);
+        }
     }
 
     /// The program may not survive the failure, so the rows so far go to the file.

@@ -109,6 +109,8 @@ impl Recorder {
             Residency::Pageable => "pageable",
             Residency::Pinned => "pinned",
             Residency::Device { .. } => "device",
+            Residency::Overflow { .. } => "overflow",
+            Residency::Asleep { .. } => "asleep",
         };
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let (seconds, micros) = (now.as_secs(), now.subsec_micros());

@@ -1,6 +1,7 @@
 //! Addresses that are still mapped, to pages that are counted elsewhere.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use crate::backend::{Fence, Page, Source};
 use crate::range::Extent;
@@ -36,6 +37,13 @@ impl Aliases {
     pub(super) fn holds(&self, page: &Page) -> bool {
         let lowest = (page.0, Extent { start: 0, len: 0, region: 0 });
         self.mapped.range(lowest..).next().is_some_and(|&(number, _)| number == page.0)
+    }
+
+    /// What must pass before these addresses can be mapped again.
+    pub(super) fn fences_in(&self, addresses: Range<usize>) -> Vec<Fence> {
+        let is_there = |(_, alias): &Alias| addresses.contains(&alias.start);
+        let batches = self.batches.iter().filter(|(aliases, _)| aliases.iter().any(is_there));
+        batches.flat_map(|(_, fences)| fences.clone()).collect()
     }
 
     /// Unmaps and returns the addresses that no work needs any more. One that fails is tried again

@@ -1,12 +1,14 @@
 //! The slow half of the heap: getting, moving and returning memory.
 
+use std::ops::Range;
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::free_list::FreeList;
 use super::gate::Pass;
-use super::page_table::PageTable;
+use super::page_table::{Claim, DonorsWork, PageTable};
 use super::plan::{self, Plan, Room, Wanted};
-use super::region::{Area, Zone, is_fixed};
+use super::region::{Area, PartitionId, Zone, is_fixed};
 use super::segments::Segments;
 use super::supply::{HeapMode, Supply};
 use crate::backend::{Driver, Fence, Segment};
@@ -130,10 +132,13 @@ impl<'a> Backing<'a> {
 
     /// Makes sure that there are addresses for a block, and says whether pages can back it. If the driver
     /// has no addresses to give, segments must.
-    pub(crate) fn ensure_addresses(&mut self, Wanted { len, area, .. }: Wanted) -> Result<bool> {
+    pub(crate) fn ensure_addresses(
+        &mut self,
+        Wanted { len, area, at, .. }: Wanted,
+    ) -> Result<bool> {
         self.state.pages.sweep(self.supply);
-        if !self.is_paged(area.zone) {
-            return Ok(false);
+        if at.is_some() || !self.is_paged(area.zone) {
+            return Ok(at.is_some());
         }
         match self.state.pages.ensure_addresses(self.supply, len, area) {
             Err(error) if error.is_refusal() && !self.state.pages.has_addresses() => {
@@ -143,6 +148,31 @@ impl<'a> Backing<'a> {
             Err(error) if error.is_refusal() => Ok(false),
             outcome => outcome.map(|()| true),
         }
+    }
+
+    /// Addresses for a block that may grow to `len` bytes. The heap is paged.
+    pub(crate) fn claim(&mut self, len: usize, partition: PartitionId) -> Result<Arc<Claim>> {
+        self.state.pages.claim(self.supply, len, partition)
+    }
+
+    /// What must pass before pages that have moved away from these addresses leave them.
+    pub(crate) fn fences_in(&self, addresses: Range<usize>) -> Vec<Fence> {
+        self.state.pages.fences_in(addresses)
+    }
+
+    /// Whether the limit and, as far as it says, the driver allow this much more.
+    pub(crate) fn has_room_for(&mut self, bytes: usize) -> bool {
+        bytes <= self.room(usize::MAX) && !self.is_short_of(bytes)
+    }
+
+    fn is_short_of(&mut self, bytes: usize) -> bool {
+        let free = (bytes >= WORTH_ASKING).then(|| self.supply.source.shortage(bytes)).flatten();
+        free.inspect(|free| self.refused_beyond = Some(self.supply.reserved() + free)).is_some()
+    }
+
+    /// The parts that put pages to sleep and wake them.
+    pub(super) fn parts(&mut self) -> (&mut PageTable, &Supply, &SpinLock<FreeList>) {
+        (&mut self.state.pages, self.supply, self.free_list)
     }
 
     /// Finds a place among `idle` memory and the holes, moving `movable` pages there as `room` demands.
@@ -169,14 +199,11 @@ impl<'a> Backing<'a> {
         }
     }
 
-    /// Backs the plan's block and its tail. Work on the donors ends with `fences`. After an error, or
+    /// Backs the plan's block and its tail. After an error, or
     /// `None` because the driver ran out of memory, no mapping has changed.
-    pub(crate) fn carry_out(&mut self, plan: &Plan, fences: Vec<Fence>) -> Result<Option<()>> {
+    pub(crate) fn carry_out(&mut self, plan: &Plan, work: DonorsWork) -> Result<Option<()>> {
         let (supply, mut to_make, moves) = (self.supply, plan.new_bytes(), plan.donors().count());
-        if to_make >= WORTH_ASKING
-            && let Some(free) = supply.source.shortage(to_make)
-        {
-            self.refused_beyond = Some(supply.reserved() + free);
+        if self.is_short_of(to_make) {
             return Ok(None);
         }
         let mut mapping = self.state.pages.begin(plan);
@@ -201,7 +228,7 @@ impl<'a> Backing<'a> {
                 return self.unless_refused(Err(error), left);
             }
         }
-        self.state.pages.commit(supply, mapping, fences);
+        self.state.pages.commit(supply, mapping, work);
         self.state.moves.on_mapped(plan.pages.len() - moves, moves);
         Ok(Some(()))
     }
@@ -212,6 +239,7 @@ impl<'a> Backing<'a> {
         Wanted { len, align, area, .. }: Wanted,
     ) -> Result<Option<Extent>> {
         let (needed, kind) = (len + align.saturating_sub(GRAIN), area.zone.segment());
+        let needed = needed.next_multiple_of(self.supply.source.segment_unit());
         let size = policy::segment(needed, self.supply.step(), self.supply.reserved());
         let size = self.within_room(size, needed);
         let mut segment = self.new_segment(size, area, kind)?;
@@ -239,7 +267,8 @@ impl<'a> Backing<'a> {
     }
 
     fn within_room(&self, size: usize, needed: usize) -> usize {
-        size.min(self.room(usize::MAX) / GRAIN * GRAIN).max(needed)
+        let unit = self.supply.source.segment_unit().max(GRAIN);
+        size.min(self.room(usize::MAX) / unit * unit).max(needed)
     }
 
     fn new_segment(&mut self, bytes: usize, area: Area, kind: Segment) -> Result<Option<Extent>> {
@@ -251,7 +280,11 @@ impl<'a> Backing<'a> {
     }
 
     /// Running out of memory is pressure, and anything else an error. The driver had at most `left` bytes.
-    fn unless_refused<T>(&mut self, outcome: Result<T>, left: usize) -> Result<Option<T>> {
+    pub(super) fn unless_refused<T>(
+        &mut self,
+        outcome: Result<T>,
+        left: usize,
+    ) -> Result<Option<T>> {
         if outcome.as_ref().is_err_and(Error::is_refusal) {
             self.refused_beyond = Some(self.supply.reserved() + left);
             return Ok(None);
@@ -318,7 +351,9 @@ impl<'a> Backing<'a> {
             going.push(parts);
         }
         drop(free_list);
-        going.iter().map(|parts| self.release(parts)).fold(Ok(()), Result::and)
+        let outcome = going.iter().map(|parts| self.release(parts)).fold(Ok(()), Result::and);
+        self.state.pages.free_unclaimed(supply);
+        outcome
     }
 
     /// Once the driver would not unmap one of these, the rest stay too, and are still good memory.
@@ -359,11 +394,13 @@ impl<'a> Backing<'a> {
 
     /// Panics unless the books are right, and each usable byte is just once in `cached` or the free list.
     pub(crate) fn validate(&self, mut cached: Vec<Extent>) {
-        let usable: Vec<_> =
-            self.state.pages.validate().chain(self.state.segments.extents()).collect();
+        let [mut usable, asleep] = self.state.pages.validate();
+        usable.extend(self.state.segments.extents());
         let bytes: usize = usable.iter().map(|extent| extent.len).sum();
         assert_eq!(bytes + self.supply.stuck(), self.supply.reserved());
-        cached.extend(self.free_list.lock().extents(0));
+        let free_list = self.free_list.lock();
+        cached.extend(free_list.extents(0).chain(free_list.all_asleep()));
+        usable.extend(asleep);
         assert_eq!(plan::coalesce(cached), plan::coalesce(usable), "memory is lost, or held twice");
     }
 }

@@ -15,6 +15,8 @@ pub(crate) struct FreeList {
     /// How many of those no request has needed since [`restart_clock`](Self::restart_clock).
     stale_bytes: usize,
     is_prepaid: bool,
+    /// The free ranges of each partition that is asleep. No memory is behind them, so they are not counted.
+    asleep: BTreeMap<PartitionId, Vec<Extent>>,
 }
 
 impl FreeList {
@@ -39,6 +41,9 @@ impl FreeList {
 
     pub(crate) fn put(&mut self, extent: Extent) {
         let Area { partition, zone } = Area::of(extent);
+        if let Some(asleep) = self.asleep.get_mut(&partition) {
+            return asleep.push(extent);
+        }
         self.partitions.entry(partition).or_default()[zone as usize].insert(extent, 0);
         self.bytes += extent.len;
     }
@@ -46,7 +51,28 @@ impl FreeList {
     /// The same for memory that has already been idle for a whole turn of the clock.
     pub(crate) fn put_stale(&mut self, extent: Extent) {
         self.put(extent);
-        self.stale_bytes += extent.len;
+        self.stale_bytes = self.bytes.min(self.stale_bytes + extent.len);
+    }
+
+    pub(super) fn on_sleep(&mut self, partition: PartitionId) {
+        let zones = self.partitions.remove(&partition).into_iter().flatten();
+        let drained = zones.flat_map(|mut ranges| ranges.drain(0, |_| true)).collect();
+        let extents = self.hand_over(drained);
+        self.asleep.insert(partition, extents);
+        self.on_needed();
+    }
+
+    pub(super) fn on_wake(&mut self, partition: PartitionId) {
+        self.asleep.remove(&partition).into_iter().flatten().for_each(|extent| self.put(extent));
+    }
+
+    /// Takes the free ranges of a partition that is asleep.
+    pub(super) fn drain_asleep(&mut self, partition: PartitionId) -> Vec<Extent> {
+        self.asleep.get_mut(&partition).map(std::mem::take).unwrap_or_default()
+    }
+
+    pub(super) fn all_asleep(&self) -> impl Iterator<Item = Extent> {
+        self.asleep.values().flatten().copied()
     }
 
     /// A request has kept some of what it drained.

@@ -39,6 +39,13 @@ impl<T> Gate<T> {
         self.pass(guard)
     }
 
+    /// For a long job of many short steps: whoever waits already goes first.
+    pub(super) fn enter_last(&self) -> Pass<'_, T> {
+        let mut backoff = Backoff::new(TURN);
+        while !cfg!(loom) && self.waiting.load(Ordering::Relaxed) > 0 && backoff.pause() {}
+        self.enter()
+    }
+
     pub(super) fn try_enter(&self) -> Option<Pass<'_, T>> {
         self.value.try_lock().map(|guard| self.pass(guard))
     }

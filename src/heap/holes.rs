@@ -1,6 +1,7 @@
 //! Reserved addresses with no page behind them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use super::region::Area;
 use crate::range::Extent;
@@ -45,6 +46,11 @@ impl Holes {
         let below = self.at_or_below(extent.start).filter(|hole| hole.continues_into(extent));
         let above = self.by_start.get(&extent.end()).filter(|&&hole| extent.continues_into(hole));
         below.into_iter().chain(above.copied())
+    }
+
+    /// The holes that start among these addresses.
+    pub(super) fn starting_in(&self, addresses: Range<usize>) -> impl Iterator<Item = Extent> {
+        self.by_start.range(addresses).map(|(_, &hole)| hole)
     }
 
     /// The shortest hole of an area that has `len` bytes.

@@ -13,12 +13,15 @@ mod page_table;
 mod plan;
 mod region;
 mod segments;
+mod sleep;
 mod supply;
 
 pub(crate) use backing::Backing;
 pub(crate) use free_list::FreeList;
+pub(crate) use page_table::{Claim, DonorsWork};
 pub(crate) use plan::{Plan, Room, Wanted, coalesce, subtract};
 pub(crate) use region::{Area, PartitionId, Zone};
+pub(crate) use sleep::SleepingPage;
 pub use supply::HeapMode;
 pub(crate) use supply::HeapSettings;
 
@@ -96,6 +99,11 @@ impl Heap {
     /// Waits for any other thread that is growing or trimming the heap, until that makes way.
     pub(crate) fn backing(&self) -> Backing<'_> {
         Backing::new(&self.supply, &self.free_list, self.state.enter())
+    }
+
+    /// The same for one step of a long job, after the threads that are waiting already.
+    pub(crate) fn backing_in_turn(&self) -> Backing<'_> {
+        Backing::new(&self.supply, &self.free_list, self.state.enter_last())
     }
 
     pub(crate) fn try_backing(&self) -> Option<Backing<'_>> {

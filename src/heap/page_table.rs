@@ -1,28 +1,48 @@
 //! Reserved addresses, and the pages behind them.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::{Arc, Weak};
 
-use super::aliases::Aliases;
+use slab::Slab;
+
+use super::aliases::{Alias, Aliases};
 use super::holes::Holes;
 use super::plan::{self, PageSizes, Plan, Room, Wanted};
-use super::region::{Area, region_index};
+use super::region::{Area, PartitionId, Zone, region_index};
 use super::supply::Supply;
 use crate::backend::{Fence, Page};
 use crate::error::Result;
-use crate::policy::BASE_PAGE;
+use crate::policy::{BASE_PAGE, HUGE_PAGE};
 use crate::range::Extent;
 
-/// Each address of each region is in a hole, a mapped page, an alias or a [`Mapping`].
+/// Each address of each region is in a hole, a mapped page, a sleeping page, an alias or a [`Mapping`].
 #[derive(Default)]
 pub(super) struct PageTable {
-    regions: Vec<Extent>,
+    regions: Slab<Extent>,
+    /// The regions of growable blocks. Each goes back once its block is gone and nothing is mapped in it.
+    claims: Vec<(Extent, Weak<Claim>)>,
     holes: Holes,
     mapped: BTreeMap<Extent, Page>,
+    /// The pages of partitions that are asleep. One that is still there counts as stuck.
+    asleep: BTreeMap<Extent, Option<Page>>,
     aliases: Aliases,
     /// By how much the largest page so far could reach beyond a block.
     overhang: usize,
     /// Pages that are to be released once they have no alias. They count as stuck.
     doomed: Vec<(Page, usize)>,
+}
+
+/// The addresses of a growable block, which are its own for as long as it has this.
+pub(crate) struct Claim {
+    pub start: usize,
+}
+
+/// The queued work that can still touch the pages that a plan moves.
+pub(crate) struct DonorsWork {
+    /// It ends with these.
+    pub fences: Vec<Fence>,
+    pub touches_growable: bool,
 }
 
 /// A plan that is being carried out, a page at a time. Its addresses are no longer holes.
@@ -50,8 +70,8 @@ impl PageTable {
         if self.holes.best_fit(area, needed).is_some() {
             return Ok(());
         }
-        let in_area = self.regions.iter().filter(|&&region| Area::of(region) == area);
-        let so_far: usize = in_area.map(|region| region.len).sum();
+        let in_area = self.regions.iter().filter(|&(_, &region)| Area::of(region) == area);
+        let so_far: usize = in_area.map(|(_, region)| region.len).sum();
         let generous = supply.source.address_budget().max(so_far).max(needed.saturating_mul(2));
         let mut len = generous.next_multiple_of(BASE_PAGE);
         let start = loop {
@@ -61,10 +81,49 @@ impl PageTable {
                 Err(_) => len = (len / 8).next_multiple_of(BASE_PAGE).max(needed),
             }
         };
-        let region = Extent { start, len, region: area.region(self.regions.len(), false) };
-        self.regions.push(region);
-        self.holes.insert(region);
+        self.add_region(start, len, area);
         Ok(())
+    }
+
+    fn add_region(&mut self, start: usize, len: usize, area: Area) -> Extent {
+        let region = Extent { start, len, region: area.region(self.regions.vacant_key(), false) };
+        self.regions.insert(region);
+        self.holes.insert(region);
+        region
+    }
+
+    /// Reserves addresses for a block that may grow to `len` bytes, whichever pages move there.
+    pub(super) fn claim(
+        &mut self,
+        supply: &Supply,
+        len: usize,
+        partition: PartitionId,
+    ) -> Result<Arc<Claim>> {
+        self.free_unclaimed(supply);
+        let len = len.min(supply.source.capacity()).next_multiple_of(BASE_PAGE) + HUGE_PAGE;
+        let start = supply.source.reserve_addresses(len, supply.step())?;
+        let claim = Arc::new(Claim { start });
+        let region = self.add_region(start, len, Area { partition, zone: Zone::Growable });
+        self.claims.push((region, Arc::downgrade(&claim)));
+        Ok(claim)
+    }
+
+    pub(super) fn free_unclaimed(&mut self, supply: &Supply) {
+        self.claims.retain(|&(region, ref claim)| {
+            let is_gone = claim.strong_count() == 0
+                && self.holes.starting_in(region.start..region.end()).next() == Some(region)
+                && supply.source.free_addresses(region.start, region.len).is_ok();
+            if is_gone {
+                self.holes.fill(region);
+                self.regions.remove(region_index(region));
+            }
+            !is_gone
+        });
+    }
+
+    /// What must pass before pages that have moved away from these addresses leave them.
+    pub(super) fn fences_in(&self, addresses: Range<usize>) -> Vec<Fence> {
+        self.aliases.fences_in(addresses)
     }
 
     /// Finds a place among `idle` memory and the holes, and moves `movable` pages there if the room
@@ -80,7 +139,9 @@ impl PageTable {
         let among_holes_of = |min_len: usize| {
             let beside = idle.iter().flat_map(|&extent| self.holes.beside(extent));
             let alone = self.holes.best_fit(wanted.area, wanted.len.max(min_len));
-            let holes = beside.filter(|hole| hole.len >= min_len).chain(alone);
+            let fixed =
+                wanted.at.iter().flat_map(|&at| self.holes.starting_in(at..at + wanted.len));
+            let holes = beside.filter(|hole| hole.len >= min_len).chain(alone).chain(fixed);
             let place = plan::place(idle, holes, wanted)?;
             let runs = plan::donor_runs(movable.to_vec(), place.block);
             let donors = runs.into_iter().flat_map(|run| self.pages_in(run).rev()).collect();
@@ -97,8 +158,7 @@ impl PageTable {
 
     /// The pages that lie wholly in `run`.
     pub(super) fn pages_in(&self, run: Extent) -> impl DoubleEndedIterator<Item = Extent> {
-        let [from, to] = [run.start, run.end()].map(|start| Extent { start, len: 0, region: 0 });
-        self.mapped.range(from..to).map(|(&page, _)| page).filter(move |p| p.end() <= run.end())
+        within(&self.mapped, run).map(|(&page, _)| page)
     }
 
     pub(super) fn begin<'a>(&mut self, plan: &'a Plan) -> Mapping<'a> {
@@ -118,8 +178,7 @@ impl PageTable {
         Ok(())
     }
 
-    /// Work on the pages that have moved ends with `fences`.
-    pub(super) fn commit(&mut self, supply: &Supply, mapping: Mapping, fences: Vec<Fence>) {
+    pub(super) fn commit(&mut self, supply: &Supply, mapping: Mapping, work: DonorsWork) {
         let mut old = Vec::new();
         for (&(target, donor), made) in mapping.plan.pages.iter().zip(mapping.made) {
             let page = made.or_else(|| self.mapped.remove(&donor?)).expect("made, or moved");
@@ -132,7 +191,12 @@ impl PageTable {
             self.mapped.insert(target, page);
         }
         tracing::debug!(pages = mapping.done.len(), moved = old.len(), "the heap mapped pages");
-        self.aliases.add(old, fences);
+        // A growable block may want its addresses back at once.
+        let is_left_at_once =
+            |(_, donor): &Alias| !work.touches_growable && Area::of(*donor).zone == Zone::Growable;
+        let (left, lingering) = old.into_iter().partition(is_left_at_once);
+        self.aliases.add(left, Vec::new());
+        self.aliases.add(lingering, work.fences);
         self.sweep(supply);
     }
 
@@ -184,6 +248,69 @@ impl PageTable {
         }
     }
 
+    /// Takes a partition's pages out of use. They keep their memory until each is [evicted](Self::evict).
+    pub(super) fn put_to_sleep(&mut self, supply: &Supply, partition: PartitionId) {
+        for (extent, page) in split_off(&mut self.mapped, partition) {
+            supply.on_left(extent);
+            supply.on_stuck(extent.len);
+            self.asleep.insert(extent, Some(page));
+        }
+    }
+
+    /// The sleeping pages that lie wholly in `run`, and whether each still has its memory.
+    pub(super) fn asleep_in(&self, run: Extent) -> impl Iterator<Item = (Extent, bool)> {
+        within(&self.asleep, run).map(|(&extent, page)| (extent, page.is_some()))
+    }
+
+    pub(super) fn regions_of(&self, partition: PartitionId) -> impl Iterator<Item = Extent> {
+        self.regions
+            .iter()
+            .map(|(_, &it)| it)
+            .filter(move |&it| Area::of(it).partition == partition)
+    }
+
+    /// Returns a sleeping page's memory to the driver. If it cannot be unmapped, it keeps its contents.
+    pub(super) fn evict(&mut self, supply: &Supply, extent: Extent) -> Result<()> {
+        let slot = self.asleep.get_mut(&extent).expect("the page is asleep");
+        slot.iter().try_for_each(|_| supply.source.unmap(extent.start, extent.len))?;
+        let Some(page) = slot.take() else { return Ok(()) };
+        supply.on_unstuck(extent.len);
+        self.release(supply, page, extent.len)
+    }
+
+    /// Makes a hole of a sleeping page, if it has no memory.
+    pub(super) fn forget(&mut self, extent: Extent) -> bool {
+        let is_empty = self.asleep[&extent].is_none();
+        if is_empty {
+            self.asleep.remove(&extent);
+            self.holes.insert(extent);
+        }
+        is_empty
+    }
+
+    /// Gives a sleeping page memory, unless it has some.
+    pub(super) fn restore(&mut self, supply: &Supply, extent: Extent) -> Result<()> {
+        if self.asleep[&extent].is_none() {
+            let page = supply.create_page(extent.len)?;
+            if let Err(error) = supply.source.map(extent.start, extent.len, &page) {
+                self.release_or_warn(supply, page, extent.len);
+                return Err(error);
+            }
+            supply.on_stuck(extent.len);
+            self.asleep.insert(extent, Some(page));
+        }
+        supply.source.open(extent.start, extent.len)
+    }
+
+    /// Puts a partition's pages back in use. Each has memory.
+    pub(super) fn wake(&mut self, supply: &Supply, partition: PartitionId) {
+        for (extent, page) in split_off(&mut self.asleep, partition) {
+            supply.on_unstuck(extent.len);
+            supply.on_joined(extent);
+            self.mapped.insert(extent, page.expect("it has been restored"));
+        }
+    }
+
     /// Repeats the grants of access, for a new peer.
     pub(super) fn reopen(&self, supply: &Supply) -> Result<()> {
         self.mapped.keys().try_for_each(|page| supply.source.open(page.start, page.len))
@@ -201,11 +328,29 @@ impl PageTable {
         }
     }
 
-    /// Panics unless each page has just one state. Returns those that are mapped.
-    pub(super) fn validate(&self) -> impl Iterator<Item = Extent> {
-        let mapped = self.mapped.keys().copied();
-        let pages = self.holes.iter().chain(mapped.clone()).chain(self.aliases.addresses());
-        assert_eq!(plan::coalesce(pages.collect()), plan::coalesce(self.regions.clone()));
-        mapped
+    /// Panics unless each page has just one state. Returns those that are mapped, and those asleep.
+    pub(super) fn validate(&self) -> [Vec<Extent>; 2] {
+        let pages: [Vec<_>; 2] =
+            [self.mapped.keys().copied().collect(), self.asleep.keys().copied().collect()];
+        let all = self.holes.iter().chain(pages.concat()).chain(self.aliases.addresses());
+        let regions = self.regions.iter().map(|(_, &region)| region);
+        assert_eq!(plan::coalesce(all.collect()), plan::coalesce(regions.collect()));
+        pages
     }
+}
+
+/// The pages that lie wholly in `run`.
+fn within<T>(
+    pages: &BTreeMap<Extent, T>,
+    run: Extent,
+) -> impl DoubleEndedIterator<Item = (&Extent, &T)> {
+    let [from, to] = [run.start, run.end()].map(|start| Extent { start, len: 0, region: 0 });
+    pages.range(from..to).filter(move |(page, _)| page.end() <= run.end())
+}
+
+fn split_off<T>(pages: &mut BTreeMap<Extent, T>, partition: PartitionId) -> BTreeMap<Extent, T> {
+    let all = std::mem::take(pages).into_iter();
+    let (taken, rest) = all.partition(|&(page, _)| Area::of(page).partition == partition);
+    *pages = rest;
+    taken
 }

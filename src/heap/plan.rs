@@ -12,6 +12,8 @@ pub(crate) struct Wanted {
     pub area: Area,
     /// Whether its cache has freed next to nothing so far, as while a model is being loaded.
     pub is_loading: bool,
+    /// Where it must start, if it is to extend a growable block.
+    pub at: Option<usize>,
 }
 
 /// Addresses for a new block, and the holes under it.
@@ -81,7 +83,7 @@ pub(crate) fn coalesce(mut extents: Vec<Extent>) -> Vec<Extent> {
 pub(super) fn place(
     idle: &[Extent],
     holes: impl Iterator<Item = Extent>,
-    Wanted { len, align, area, .. }: Wanted,
+    Wanted { len, align, area, at, .. }: Wanted,
 ) -> Option<Place> {
     let idle = idle.iter().filter(|&&extent| area.accepts(Area::of(extent))).map(|&e| (e, false));
     // Idle memory of another zone will do, but a zone grows only in its own addresses.
@@ -98,7 +100,8 @@ pub(super) fn place(
             let block = Extent { start: piece.start.next_multiple_of(align), len, ..piece };
             let under = chain[first..].iter().take_while(move |(e, _)| e.start < block.end());
             let holes = under.filter(|(_, is_hole)| *is_hole).map(|&(hole, _)| hole);
-            (block.start < piece.end() && len <= end - block.start).then_some((block, holes))
+            let fits = block.start < piece.end() && len <= end - block.start;
+            (fits && at.is_none_or(|at| at == block.start)).then_some((block, holes))
         })
     });
     let needed = |block: Extent, hole: Extent| Extent {
@@ -188,7 +191,7 @@ mod tests {
         place(
             idle,
             holes.iter().copied(),
-            Wanted { len: len * MIB, align: 1, area, is_loading: false },
+            Wanted { len: len * MIB, align: 1, area, is_loading: false, at: None },
         )
     }
 

@@ -12,10 +12,12 @@ pub(crate) enum Zone {
     Small,
     /// Write-combined segments, which the CPU reads slowly. They serve nothing else.
     Combined,
+    /// Each region is one growable block's. Its idle pages serve others only by moving.
+    Growable,
 }
 
 impl Zone {
-    pub(crate) const ALL: [Self; 3] = [Self::Main, Self::Small, Self::Combined];
+    pub(crate) const ALL: [Self; 4] = [Self::Main, Self::Small, Self::Combined, Self::Growable];
 
     pub(super) fn segment(self) -> Segment {
         if self == Self::Combined { Segment::WriteCombined } else { Segment::Plain }
@@ -40,8 +42,9 @@ impl Area {
 
     /// Whether a request for this area may be served from idle memory of `other`, where it lies.
     pub(super) fn accepts(self, other: Self) -> bool {
+        let is_general = |zone| matches!(zone, Zone::Main | Zone::Small);
         self.partition == other.partition
-            && (self.zone == Zone::Combined) == (other.zone == Zone::Combined)
+            && (self.zone == other.zone || is_general(self.zone) && is_general(other.zone))
     }
 
     /// A region is one address reservation, or one fixed segment.
@@ -68,7 +71,7 @@ mod tests {
     /// `Sim` has one kind of pinned memory, so it cannot show a mix-up.
     #[test]
     fn only_the_combined_zone_is_write_combined() {
-        let kinds = [Segment::Plain, Segment::Plain, Segment::WriteCombined];
+        let kinds = [Segment::Plain, Segment::Plain, Segment::WriteCombined, Segment::Plain];
         assert_eq!(Zone::ALL.map(Zone::segment), kinds);
     }
 }

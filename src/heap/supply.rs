@@ -145,14 +145,24 @@ impl Supply {
         len: usize,
         kind: Segment,
     ) -> Result<usize> {
-        self.source.allocate_segment(bytes, kind).inspect(|_| self.on_reserved(len))
+        let outcome = self.source.allocate_segment(bytes, kind);
+        self.count_losses();
+        outcome.inspect(|_| self.on_reserved(len))
     }
 
     pub(super) fn free_segment(&self, segment: Extent, kind: Segment) -> Result<()> {
         self.source.free_segment(segment.start, segment.len, kind)?;
         self.reserved.fetch_sub(segment.len, Ordering::Relaxed);
         self.on_left(segment);
+        self.count_losses();
         Ok(())
+    }
+
+    fn count_losses(&self) {
+        if let lost @ 1.. = self.source.take_lost_bytes() {
+            self.on_reserved(lost);
+            self.on_stuck(lost);
+        }
     }
 
     pub(super) fn on_stuck(&self, len: usize) {

@@ -7,7 +7,8 @@ use crate::store::RawBlock;
 
 /// Leaves a failure for cudarc's next call, and keeps the block from reuse.
 pub(super) fn defer(error: Error, block: &RawBlock, stream: &CudaStream) {
-    block.lose_track();
+    // No work can touch a block that is asleep.
+    (error != Error::Asleep).then(|| block.lose_track());
     stream.context().record_err::<()>(Err(error.into()));
 }
 

@@ -177,8 +177,9 @@ impl Owner {
 }
 
 impl Opened {
-    pub(super) fn stores(&self) -> [&Store; 2] {
-        [self.pool.device_store(), self.pool.pinned_store()]
+    pub(super) fn stores(&self) -> impl Iterator<Item = &Store> {
+        let device = self.pool.device_store();
+        [device, self.pool.pinned_store()].into_iter().chain(device.overflow())
     }
 
     /// Lets another device use the pool's pages. The program's own calls for peer access reach only

@@ -30,12 +30,11 @@ pub(super) fn forward_making_room(call: &Call<impl Fn() -> Status>) -> Status {
 /// The driver's own free would have waited for this work already.
 fn wait_and_trim() -> bool {
     let _inside = Inside::holding_contexts();
-    let is_waiting = |store: &&Store| {
+    let is_waiting = |store: &Store| {
         let usage = store.usage();
         usage.pending_bytes + usage.cached_bytes > store.headroom().map_or(0, |it| it.stranded)
     };
-    let holds_some =
-        |owner: &&Owner| owner.opened().is_some_and(|it| it.stores().iter().any(is_waiting));
+    let holds_some = |owner: &&Owner| owner.opened().is_some_and(|it| it.stores().any(is_waiting));
     contexts::live().into_iter().filter(holds_some).for_each(|owner| _ = owner.wait());
     drop_spares(|_| true) | trim_all()
 }
@@ -113,6 +112,6 @@ pub(super) fn clear_up() {
 
 pub(super) fn retire(ended: &Owner) {
     if let Some(opened) = ended.opened() {
-        opened.stores().into_iter().chain([opened.pool.host().store()]).for_each(Store::retire);
+        opened.stores().chain([opened.pool.host().store()]).for_each(Store::retire);
     }
 }

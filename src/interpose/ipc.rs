@@ -10,6 +10,7 @@ use super::index::{self, Memory};
 use super::{export, free};
 use crate::backend::RawStream;
 use crate::error::{Error, Result, code};
+use crate::residency::Residency;
 use crate::sync::unmodelled::Mutex;
 
 const MAGIC: [u8; 16] = *b"stratapool ipc 1";
@@ -43,7 +44,7 @@ fn unreachable(_: io::Error) -> Error {
 
 pub(super) fn get(out: Pointer<IpcHandle>, address: usize) -> Answer {
     let found = index::visit(address, |start, entry| {
-        matches!(entry.memory, Memory::Device(_))
+        matches!(&entry.memory, Memory::Device(it) if matches!(it.residency(), Residency::Device { .. }))
             .then(|| (start, entry.len, entry.id(), entry.owner))
     });
     let (Some((address, len, id, owner)), Some(out)) = (found?, out.present()) else {

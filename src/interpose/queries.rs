@@ -30,6 +30,8 @@ const MAPPING_SIZE: u32 = 18;
 const MAPPING_START: u32 = 19;
 const MAPPING_ID: u32 = 20;
 
+const ON_DEVICE: u32 = 2;
+
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
     Device,
@@ -83,6 +85,10 @@ impl Facts {
         let mapping =
             self.start / BASE_PAGE * BASE_PAGE..(self.start + self.len).next_multiple_of(BASE_PAGE);
         Some(match which {
+            // The block may be in the overflow.
+            MEMORY_TYPE if matches!(self.kind, Kind::Device | Kind::Ordered) => {
+                Value::Int(ON_DEVICE)
+            }
             MAPPING_START => Value::Word(mapping.start),
             MAPPING_SIZE => Value::Word(mapping.len()),
             CONTEXT => Value::Word(if is_ordered { 0 } else { context.handle }),

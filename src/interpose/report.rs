@@ -80,7 +80,10 @@ fn lines(options: &Options) -> Vec<String> {
 fn peaks() -> BTreeMap<String, [u64; 2]> {
     let mut peaks = BTreeMap::<_, [u64; 2]>::new();
     for pool in contexts::pools() {
-        for store in [pool.device_store(), pool.pinned_store(), pool.host().store()] {
+        for store in [pool.device_store(), pool.pinned_store(), pool.host().store()]
+            .into_iter()
+            .chain(pool.device_store().overflow())
+        {
             let usage = store.usage();
             if usage.peak_reserved_bytes > 0 {
                 let [live, reserved] =

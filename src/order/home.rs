@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::stream::{Stream, fence_on};
 use super::timeline::{GRAPH_ONLY, Timeline};
+use super::wakefulness::{Awake, Wakefulness};
 use crate::backend::{Capture, Fence, Graph, RawStream};
 use crate::error::Result;
 use crate::sync::unmodelled::Mutex;
@@ -19,14 +20,37 @@ pub(crate) struct Home {
     pub graph: Option<Arc<Graph>>,
     /// The earlier graphs of its partition, whose scratch the capture has taken over.
     earlier_graphs: Mutex<Vec<Arc<Graph>>>,
+    /// That of the cache's partition, if it is in one.
+    wakefulness: Option<Arc<Wakefulness>>,
 }
 
 impl Home {
-    pub(crate) fn new(timeline: Arc<Timeline>, graph: Option<Arc<Graph>>) -> Self {
+    pub(crate) fn new(
+        timeline: Arc<Timeline>,
+        graph: Option<Arc<Graph>>,
+        wakefulness: Option<Arc<Wakefulness>>,
+    ) -> Self {
         let stream = timeline.stream.clone();
         graph.iter().for_each(|_| stream.on_capture_seen());
         let only_lazy_on = if graph.is_some() { u64::MAX } else { stream.raw.thread_bits() };
-        Self { timeline, only_lazy_on, stream, graph, earlier_graphs: Mutex::default() }
+        Self {
+            timeline,
+            only_lazy_on,
+            stream,
+            graph,
+            earlier_graphs: Mutex::default(),
+            wakefulness,
+        }
+    }
+
+    pub(crate) fn is_asleep(&self) -> bool {
+        self.wakefulness.as_ref().is_some_and(|it| it.is_asleep())
+    }
+
+    /// Fails if the cache's partition is asleep, and otherwise keeps it awake.
+    #[inline]
+    pub(crate) fn stay_awake(&self) -> Result<Option<Awake>> {
+        self.wakefulness.as_ref().map(Wakefulness::stay_awake).transpose()
     }
 
     /// Whether a free of `len` bytes on this thread can simply be stamped with the current epoch.

@@ -16,6 +16,7 @@ mod timeline;
 mod timelines;
 mod uses;
 mod wait;
+mod wakefulness;
 
 pub(crate) use destination::Destination;
 pub(crate) use home::Home;
@@ -26,3 +27,4 @@ pub(crate) use timeline::{CLEAN, Cover, GRAPH_ONLY, Timeline};
 pub(crate) use timelines::Timelines;
 pub(crate) use uses::{Intent, SlotNumber, Tracking, Use, Uses};
 pub(crate) use wait::Wait;
+pub(crate) use wakefulness::{Awake, Wakefulness};

@@ -65,7 +65,7 @@ impl Block {
             Capture::On(graph) => Some(graph),
             _ => None,
         };
-        Home::new(Timelines::default().of(&self.driver, stream).unwrap(), graph)
+        Home::new(Timelines::default().of(&self.driver, stream).unwrap(), graph, None)
     }
 }
 

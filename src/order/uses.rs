@@ -247,6 +247,19 @@ impl Uses {
         lost.into_iter().chain(state.slots.iter_mut().filter(matters).map(fence)).collect()
     }
 
+    /// Makes the home stream wait for all work elsewhere. Returns false if some cannot be waited for, as that
+    /// of a graph cannot.
+    pub(crate) fn bring_home(&self, home: RawStream) -> bool {
+        let (mut state, _polling) = (self.0.lock(), about_to_poll());
+        let is_waited_for = |slot: &mut Slot| {
+            matches!(slot.fence().map(|it| it.map(|fence| fence.hold_back(home))), Ok(Some(Ok(()))))
+        };
+        let is_abroad = |slot: &&mut Slot| slot.capture.is_none() && slot.stream != home;
+        !state.lost_track
+            && state.graphs.iter().all(|graph| graph.is_gone())
+            && state.slots.iter_mut().filter(is_abroad).all(is_waited_for)
+    }
+
     /// Forgets the uses that have run. The caller is the only borrower, and has waited for them all.
     pub(crate) fn forget_finished(&self) {
         self.0.lock().slots.retain(|slot| !slot.is_exact());

@@ -1,21 +1,24 @@
 //! A pool's configuration.
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use super::modes::Choices;
-use super::variables::{check_slack, parse_duration, parse_mode, parse_slack, variable};
+use super::variables::{
+    NO_OVERFLOW, check_slack, parse_duration, parse_mode, parse_slack, variable,
+};
 use super::{EndHook, HostPool, Inner, Pool};
-use crate::backend::{Backend, Source};
+use crate::backend::{Backend, Source, WholePages};
 use crate::copy::Staging;
+use crate::debug::warn;
 use crate::error::{Error, Result};
 use crate::heap::{Heap, HeapMode, HeapSettings};
-use crate::policy::GLOBAL_GRACE;
+use crate::policy::{BASE_PAGE, GLOBAL_GRACE};
 use crate::report::Report;
 use crate::residency::Residency;
 use crate::size::parse_share;
-use crate::store::{Settings, Shared, Store, release_after};
+use crate::store::{Overflow, Settings, Shared, Store, release_after};
 
 /// The configuration of a [`Pool`], from [`Pool::builder`].
 ///
@@ -33,6 +36,7 @@ use crate::store::{Settings, Shared, Store, release_after};
 pub struct Builder {
     device_limit: Option<usize>,
     pinned_limit: Option<usize>,
+    overflow_limit: Option<usize>,
     heap_mode: Option<HeapMode>,
     timeout: Option<Duration>,
     slack: Option<f64>,
@@ -60,6 +64,15 @@ impl Builder {
     /// The most memory that the pool may pin. Pages count whole. There is no limit by default.
     pub fn pinned_limit(self, bytes: usize) -> Self {
         Self { pinned_limit: Some(bytes), ..self }
+    }
+
+    /// Lets up to this much host memory stand in for device memory. A request that would fail gets that, so
+    /// a job that peaks a little too high gets slower, and goes on. There is none by default.
+    ///
+    /// The first such request is announced on standard error, and [`Stats::overflow`](crate::Stats::overflow)
+    /// counts them. Such a block stays where it is until it is freed. Each new one tries the device first.
+    pub fn overflow_limit(self, bytes: usize) -> Self {
+        Self { overflow_limit: Some(bytes), ..self }
     }
 
     /// Lets a request that does not fit wait this long for queued work to finish, or for other
@@ -134,6 +147,7 @@ impl Builder {
     /// | --- | --- | --- |
     /// | `STRATAPOOL_DEVICE_LIMIT` | [`device_limit`](Self::device_limit) | `8GiB`, `8 gb`, `50%` of the device |
     /// | `STRATAPOOL_PINNED_LIMIT` | [`pinned_limit`](Self::pinned_limit) | `512MiB`, `25%` of the machine |
+    /// | `STRATAPOOL_OVERFLOW_LIMIT` | [`overflow_limit`](Self::overflow_limit) | `2GiB`, `10%` of the machine |
     /// | `STRATAPOOL_WAIT_AT_LIMIT` | [`wait_at_limit`](Self::wait_at_limit) | `500ms`, `2 s` |
     /// | `STRATAPOOL_SLACK` | [`slack`](Self::slack) | `0.05`, `5%` |
     /// | `STRATAPOOL_RELEASE_AFTER` | [`release_after`](Self::release_after) | `10s` |
@@ -164,6 +178,11 @@ impl Builder {
         let pinned_limit = self.setting(self.pinned_limit, "PINNED_LIMIT", |text| {
             parse_share(text, pinned.capacity())
         })?;
+        let overflow_limit = self
+            .setting(self.overflow_limit, "OVERFLOW_LIMIT", |text| {
+                parse_share(text, pinned.capacity())
+            })?
+            .filter(|&limit| limit > 0);
         let mode = self.setting(self.heap_mode, "HEAP_MODE", parse_mode)?.unwrap_or_default();
         let timeout = self.setting(self.timeout, "WAIT_AT_LIMIT", parse_duration)?;
         let settings = Settings {
@@ -176,25 +195,47 @@ impl Builder {
         let modes = self.modes.resolve()?;
         // Each block is then a segment, and peers are let into those in another way than into pages.
         let mode = if modes.pass_through { HeapMode::Segments } else { mode };
+        if overflow_limit.is_some() && mode == HeapMode::Segments {
+            return Err(Error::Config(NO_OVERFLOW.into()));
+        }
         let host = HostPool::with_modes(&modes);
-        let store = |residency, source: Box<dyn Source>, limit| {
+        let store = |residency, source: Box<dyn Source>, limit, mode, settings| {
             let names = host.store().shared().worker_names.clone();
             let observer = modes.observer(residency, Some(&driver))?;
             let shared = Shared::new(residency, Some(driver.clone()), names, observer);
-            let heap = HeapSettings { mode, limit, is_device: residency != Residency::Pinned };
+            let heap = HeapSettings {
+                mode,
+                limit,
+                is_device: matches!(residency, Residency::Device { .. }),
+            };
             Ok::<_, Error>(Store::new(shared, Heap::new(source, heap), settings))
         };
-        let device = store(Residency::Device { ordinal: driver.ordinal() }, device, device_limit)?;
-        let pinned = store(Residency::Pinned, pinned, pinned_limit)?;
-        if let Some(idle) = idle {
-            release_after(idle, [&device, &pinned, host.store()].map(Store::lease)).map_err(
-                |error| {
-                    Error::Config(format!("release_after cannot start its thread: {error}").into())
-                },
+        let ordinal = driver.ordinal();
+        let overflow = overflow_limit.map(|limit| {
+            let source = Box::new(WholePages::new(driver.clone().overflow_memory(), BASE_PAGE));
+            // A request that comes here has done its waiting.
+            let settings = Settings { timeout: Duration::ZERO, ..settings };
+            let store = store(
+                Residency::Overflow { ordinal },
+                source,
+                Some(limit),
+                HeapMode::Segments,
+                settings,
             )?;
-        }
+            Ok::<_, Error>(Overflow { store, on_used: announcer() })
+        });
+        let device = store(Residency::Device { ordinal }, device, device_limit, mode, settings)?;
+        let device = device.with_overflow(overflow.transpose()?);
+        let pinned = store(Residency::Pinned, pinned, pinned_limit, mode, settings)?;
         let inner = Arc::new(Inner { host, pinned, device, backend, on_end: self.on_end });
-        Staging::attach(inner.device.shared(), Arc::<Inner<B>>::downgrade(&inner));
+        if let Some(idle) = idle {
+            release_after(idle, inner.stores().map(Store::lease).collect()).map_err(|error| {
+                Error::Config(format!("release_after cannot start its thread: {error}").into())
+            })?;
+        }
+        for store in [&inner.device].into_iter().chain(inner.device.overflow()) {
+            Staging::attach(store.shared(), Arc::<Inner<B>>::downgrade(&inner));
+        }
         Ok(Pool { inner })
     }
 
@@ -207,4 +248,16 @@ impl Builder {
     ) -> Result<Option<T>> {
         if set.is_some() || !self.reads_env { Ok(set) } else { variable(name, parse) }
     }
+}
+
+/// Says, the first time, that a request has gone to the overflow.
+fn announcer() -> Box<dyn Fn(&Error) + Send + Sync> {
+    let first = Once::new();
+    Box::new(move |why| {
+        first.call_once(|| {
+            warn(format_args!(
+                "host memory now stands in for the device's, which is much slower: {why}"
+            ))
+        });
+    })
 }

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use cudarc::driver::{DeviceRepr, ValidAsZeroBits};
 
 use super::Pool;
-use crate::allocator::{Allocator, Block};
+use crate::allocator::{Allocator, Block, Held};
 use crate::backend::Backend;
-use crate::buffer::{DeviceArray, PitchedArray};
+use crate::buffer::{DeviceArray, DeviceBuffer, PitchedArray};
 use crate::error::{Error, Result};
+use crate::heap::PartitionId;
 use crate::request::{Access, Request};
 use crate::store::RawBlock;
 use crate::tag::intern;
@@ -28,7 +29,7 @@ use crate::tag::intern;
 /// ```
 #[must_use]
 pub struct DeviceAllocator<'p, B: Backend, A = Pool<B>> {
-    from: &'p A,
+    pub(super) from: &'p A,
     stream: &'p Arc<B::Stream>,
     tag: Option<&'static str>,
     align: usize,
@@ -47,6 +48,20 @@ impl<'p, B: Backend, A> DeviceAllocator<'p, B, A> {
     #[inline]
     pub(crate) fn new(from: &'p A, stream: &'p Arc<B::Stream>) -> Self {
         Self { from, stream, tag: None, align: 1 }
+    }
+
+    pub(super) fn growable_in<T>(
+        &self,
+        pool: &Pool<B>,
+        partition: PartitionId,
+        max_len: usize,
+    ) -> Result<DeviceBuffer<T, B>> {
+        let request = Request::array::<T>(max_len, Access::gpu(self.stream))?;
+        let request = Request { partition, ..request.or_tag(self.tag).or_align(self.align) };
+        Ok(DeviceArray::new(
+            Held::Owned(pool.inner.device.allocate_growable(self.stream, &request)?),
+            0,
+        ))
     }
 
     /// Gives the allocations this [tag](Request::tag).
@@ -165,6 +180,33 @@ fn cleared<T>(allocate: impl Fn() -> Result<T>, block: impl Fn(&T) -> &RawBlock)
 }
 
 impl<B: Backend> DeviceAllocator<'_, B> {
+    /// An empty buffer that can be [resized](DeviceArray::resize) in place, up to `max_len` values. It has
+    /// addresses for them all, and holds only the pages that its length needs.
+    ///
+    /// ```
+    /// use stratapool::prelude::*;
+    ///
+    /// let sim = Sim::new();
+    /// let (stream, pool) = (sim.new_stream(), Pool::builder().device_limit(1 << 30).build(sim)?);
+    /// let mut cache = pool.device(&stream).growable::<u8>(4 << 30)?;
+    /// let address = cache.address();
+    /// cache.resize(512 << 20)?;
+    /// cache.resize(600 << 20)?; // a copy would need 1,112 MiB
+    /// assert_eq!((cache.address(), pool.stats().device.reserved_bytes), (address, 600 << 20));
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unsupported`] in a capture or in [segment mode](crate::HeapMode::Segments). Otherwise as for
+    /// [`Allocator::allocate`].
+    pub fn growable<T: DeviceRepr + ValidAsZeroBits>(
+        &self,
+        max_len: usize,
+    ) -> Result<DeviceBuffer<T, B>> {
+        self.growable_in(self.from, 0, max_len)
+    }
+
     /// Makes sure that `bytes` are mapped and cached in one piece. Any stream can use them.
     ///
     /// # Errors

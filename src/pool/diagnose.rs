@@ -55,7 +55,7 @@ impl<B: Backend> Pool<B> {
     /// [`Error::Damaged`], with what has been found since the last call. [`Error::Unsupported`] if
     /// the pool is not in checked mode, or the driver's failure.
     pub fn check(&self) -> Result<()> {
-        check(&[&self.inner.device, &self.inner.pinned, self.host().store()])
+        check(&self.inner.stores().collect::<Vec<_>>())
     }
 
     /// Which heap mode device memory and pinned memory have, in that order, and why. If a heap has
@@ -72,9 +72,7 @@ impl<B: Backend> Pool<B> {
 /// Panics unless the books of each of the pool's caches and heaps agree with their memory. No other
 /// thread may be using the pool.
 pub fn validate<B: Backend>(pool: &Pool<B>) {
-    [&pool.inner.device, &pool.inner.pinned, pool.host().store()]
-        .into_iter()
-        .for_each(Store::validate);
+    pool.inner.stores().for_each(Store::validate);
 }
 
 impl HostPool {
@@ -117,7 +115,7 @@ impl<B> Inner<B> {
         }
         let subjects = [self.host.subject(), subject(&self.pinned), subject(&self.device)];
         let driver = self.device.shared().driver.as_ref().expect("device memory has a driver");
-        Report::new(subjects, driver.log().snapshot(), at_end)
+        Report::new(subjects, self.device.overflow().map(subject), driver.log().snapshot(), at_end)
     }
 }
 

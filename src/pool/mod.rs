@@ -59,10 +59,18 @@ pub struct Pool<B = Cuda> {
 
 struct Inner<B> {
     host: HostPool,
-    pinned: Store,
+    /// It ends before the pinned store, which has the copies of its sleeping partitions.
     device: Store,
+    pinned: Store,
     backend: B,
     on_end: Option<EndHook>,
+}
+
+impl<B> Inner<B> {
+    fn stores(&self) -> impl Iterator<Item = &Store> {
+        let overflow = self.device.overflow();
+        [&self.device].into_iter().chain(overflow).chain([&self.pinned, self.host.store()])
+    }
 }
 
 impl<B: Backend> Lender for Inner<B> {
@@ -90,7 +98,8 @@ impl<B: Backend> Pool<B> {
     /// What the pool holds. It first asks the driver which pending blocks have become free.
     pub fn stats(&self) -> Stats {
         let Inner { host, pinned, device, .. } = &*self.inner;
-        Stats { pageable: host.usage(), pinned: pinned.usage(), device: device.usage() }
+        let overflow = device.overflow().map(Store::usage).unwrap_or_default();
+        Stats { pageable: host.usage(), pinned: pinned.usage(), device: device.usage(), overflow }
     }
 
     /// The live allocation that holds `address`, in its requested bytes or its padding.
@@ -99,7 +108,8 @@ impl<B: Backend> Pool<B> {
     /// amortised time is logarithmic in the number of blocks, for each stream and thread that has some.
     pub fn locate(&self, address: u64) -> Option<Allocation> {
         let Inner { host, pinned, device, .. } = &*self.inner;
-        device.locate(address).or_else(|| pinned.locate(address)).or_else(|| host.locate(address))
+        let mut stores = [device, pinned].into_iter().chain(device.overflow());
+        stores.find_map(|store| store.locate(address)).or_else(|| host.locate(address))
     }
 
     /// Returns every idle page to the driver or the system, and says how many bytes that was.
@@ -113,7 +123,8 @@ impl<B: Backend> Pool<B> {
     /// The driver's first failure. The rest is trimmed all the same.
     pub fn trim(&self) -> Result<usize> {
         let Inner { host, pinned, device, .. } = &*self.inner;
-        [device.trim_to(0), pinned.trim_to(0), host.trim()].into_iter().sum()
+        let overflow = device.overflow().map_or(Ok(0), |store| store.trim_to(0));
+        [device.trim_to(0), overflow, pinned.trim_to(0), host.trim()].into_iter().sum()
     }
 
     /// Changes the [limit on device memory](Builder::device_limit), and gives back what exceeds it.
@@ -138,8 +149,7 @@ impl<B: Backend> Pool<B> {
 
     /// Sets the peaks of live and reserved bytes to what they are now, in every partition too.
     pub fn reset_peaks(&self) {
-        let Inner { host, pinned, device, .. } = &*self.inner;
-        [device, pinned, host.store()].into_iter().for_each(Store::reset_peaks);
+        self.inner.stores().for_each(Store::reset_peaks);
     }
 
     /// Lets the kernels of `peer`'s device use this pool's device memory, old and new.

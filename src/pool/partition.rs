@@ -3,14 +3,20 @@
 use std::fmt;
 use std::sync::Arc;
 
+use cudarc::driver::{DeviceRepr, ValidAsZeroBits};
+
 use super::{DeviceAllocator, Pool};
 use crate::allocator::{Allocator, Block};
 use crate::backend::cuda::Cuda;
 use crate::backend::{AnyStream, Backend, StreamKey};
+use crate::buffer::DeviceBuffer;
+#[cfg(doc)]
+use crate::error::Error;
 use crate::error::Result;
 use crate::heap::PartitionId;
-use crate::request::Request;
+use crate::request::{Access, Request};
 use crate::stats::Usage;
+use crate::store::{Contents, RawBlock};
 
 /// A named part of a pool's device memory, from [`Pool::partition`]. A handle is cheap to clone.
 ///
@@ -75,9 +81,83 @@ impl<B: Backend> Partition<B> {
         PartitionGuard { partition: self.clone(), key: stream.key(), _stream: stream.share() }
     }
 
-    /// What the partition holds. The limit is the whole pool's.
+    /// What the partition holds of the device's memory, which is nothing while it sleeps. The limit is the
+    /// whole pool's.
     pub fn usage(&self) -> Usage {
         self.pool.inner.device.usage_of(Some(self.id))
+    }
+
+    /// Copies the partition's contents to pinned memory, and gives its device memory back to the driver,
+    /// graph scratch included. It first waits for all the device's queued work.
+    ///
+    /// Until [`wake`](Self::wake), to allocate in it or to use one of its buffers fails with [`Error::Asleep`].
+    /// The pool cannot see a graph's launch or a bare address: **launch none on it from this call on**.
+    ///
+    /// ```
+    /// use stratapool::prelude::*;
+    ///
+    /// let sim = Sim::new();
+    /// let (stream, pool) = (sim.new_stream(), Pool::builder().build(sim)?);
+    /// let model = pool.partition("model");
+    /// let weights = model.device(&stream).copy_of(&[1, 2, 3])?;
+    ///
+    /// model.sleep()?;
+    /// assert_eq!((pool.stats().device.reserved_bytes, weights.to_vec()), (0, Err(Error::Asleep)));
+    /// model.wake()?;
+    /// assert_eq!(weights.to_vec()?, [1, 2, 3]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unsupported`] in [segment mode](crate::HeapMode::Segments), or [`Error::OutOfMemory`] if the
+    /// copy does not fit in pinned memory. The partition is then awake. If the driver fails later on, it
+    /// sleeps with some of its memory still held. Either way nothing is lost.
+    pub fn sleep(&self) -> Result<()> {
+        self.pool.inner.device.sleep(self.id, Contents::Kept, &|len| self.new_backup(len))
+    }
+
+    /// As [`sleep`](Self::sleep), but it keeps no copy: the buffers wake as zeros.
+    ///
+    /// # Errors
+    ///
+    /// As for `sleep`.
+    ///
+    /// # Safety
+    ///
+    /// Zero bytes are valid for the type of every buffer in the partition, or its values are written before
+    /// they are next read.
+    pub unsafe fn discard(&self) -> Result<()> {
+        self.pool.inner.device.sleep(self.id, Contents::Discarded, &|len| self.new_backup(len))
+    }
+
+    fn new_backup(&self, len: usize) -> Result<RawBlock> {
+        let tag = format!("copy of {}", self.name);
+        self.pool.allocate_raw(&Request::new(len, Access::Transfer).tag(&tag))
+    }
+
+    /// Gets the partition's memory again, at the same addresses, and returns once its contents are there. So
+    /// graphs that were captured before it slept still run. It does nothing if the partition is awake.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfMemory`], or the driver's failure. The partition then still sleeps, with its contents.
+    pub fn wake(&self) -> Result<()> {
+        self.pool.inner.device.wake(self.id)
+    }
+}
+
+impl<B: Backend> DeviceAllocator<'_, B, Partition<B>> {
+    /// A [growable](DeviceAllocator::growable) buffer in the partition.
+    ///
+    /// # Errors
+    ///
+    /// As for the pool's.
+    pub fn growable<T: DeviceRepr + ValidAsZeroBits>(
+        &self,
+        max_len: usize,
+    ) -> Result<DeviceBuffer<T, B>> {
+        self.growable_in(&self.from.pool, self.from.id, max_len)
     }
 }
 

@@ -8,6 +8,9 @@ use crate::error::{Error, Result};
 use crate::heap::HeapMode;
 use crate::size::parse_share;
 
+pub(super) const NO_OVERFLOW: &str =
+    "an overflow limit needs pages, so not segment or pass-through mode";
+
 /// The value of `STRATAPOOL_{name}`, unless it is empty.
 pub(crate) fn variable<T>(name: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
     path_variable(name, |value| parse(&value.to_string_lossy()))
@@ -29,10 +32,16 @@ pub(crate) fn check_all() -> Result<()> {
     let check = |names: &[&str], parse: fn(&str) -> Result<()>| {
         names.iter().try_for_each(|name| variable(name, parse).map(drop))
     };
-    check(&["DEVICE_LIMIT", "PINNED_LIMIT"], |text| parse_share(text, 0).map(drop))?;
+    check(&["DEVICE_LIMIT", "PINNED_LIMIT", "OVERFLOW_LIMIT"], |text| {
+        parse_share(text, 0).map(drop)
+    })?;
     check(&["WAIT_AT_LIMIT", "RELEASE_AFTER"], |text| parse_duration(text).map(drop))?;
     check(&["CHECKED", "PASS_THROUGH"], |text| parse_switch(text).map(drop))?;
-    check(&["HEAP_MODE"], |text| parse_mode(text).map(drop))?;
+    let has_segments = variable("HEAP_MODE", parse_mode)? == Some(HeapMode::Segments)
+        || variable("PASS_THROUGH", parse_switch)? == Some(true);
+    if has_segments && variable("OVERFLOW_LIMIT", |text| parse_share(text, 1 << 40))? > Some(0) {
+        return Err(Error::Config(NO_OVERFLOW.into()));
+    }
     check(&["SLACK"], |text| parse_slack(text).map(drop))
 }
 

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use super::addresses::Addresses;
 use super::devices::{Caller, Device, StreamState, check_not_forked};
 use super::error::{Error, Result};
-use crate::allocator::{Allocator, Block, Origin};
+use crate::allocator::{Allocator, Block, Held, Origin};
 use crate::backend::RawStream;
 use crate::backend::cuda::{BareStream, Handle, may_be_capturing, unless_capturing};
+use crate::copy::resize;
 use crate::pool::HostPool;
 use crate::process::check_running;
 use crate::request::{Access, Request};
@@ -45,7 +46,12 @@ impl Blocks {
         Ok(BLOCKS.get_or_init(|| Self { pageable: HostPool::new(), live: Addresses::new() }))
     }
 
-    fn keep(
+    /// The first use of a device opens it.
+    pub(super) fn open(&self, ordinal: usize) -> Result<&'static Device> {
+        Device::get(ordinal, || self.forget_former_devices())
+    }
+
+    pub(super) fn keep(
         &self,
         block: Block<'static>,
         device: Option<&'static Device>,
@@ -162,6 +168,25 @@ impl Blocks {
                 Err(error)
             }
         }
+    }
+
+    /// Changes the size of a growable block. Meanwhile no other call knows the block.
+    ///
+    /// # Safety
+    ///
+    /// The stream that allocated it, and those that it is recorded on until its free, are alive.
+    pub unsafe fn resize(&self, address: usize, len: usize) -> Result<()> {
+        let mut entry = self.take(address, true)?;
+        let users = entry.users.get_mut().clone();
+        // SAFETY: the caller's promise.
+        let record =
+            |device| users.iter().try_for_each(|&user| unsafe { entry.record(device, user) });
+        let outcome = entry.device.map_or(Ok(()), record).and_then(|()| match &mut entry.block.0 {
+            Origin::Pooled(Held::Owned(block)) => Ok(resize(block, len)?),
+            _ => unreachable!("the index owns whole blocks"),
+        });
+        self.live.shard(address).insert(address, Arc::new(entry));
+        outcome
     }
 
     /// Takes a block out of the index, if it is of the kind that the caller says.

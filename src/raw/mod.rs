@@ -8,6 +8,7 @@ mod blocks;
 mod devices;
 mod error;
 pub(crate) mod global;
+mod moving;
 mod settings;
 
 pub use crate::backend::cuda::announce_capture;

@@ -21,18 +21,21 @@ pub struct Settings {
     pub slack: Option<f64>,
     /// See [`Builder::release_after`].
     pub release_after: Option<Duration>,
+    /// See [`Builder::overflow_limit`].
+    pub overflow_limit: Option<usize>,
     pub(super) limits: BTreeMap<(usize, Limited), usize>,
 }
 
 impl Settings {
     pub(super) const fn new() -> Self {
-        Self { slack: None, release_after: None, limits: BTreeMap::new() }
+        Self { slack: None, release_after: None, overflow_limit: None, limits: BTreeMap::new() }
     }
 
     pub(super) fn builder_for(&self, ordinal: usize) -> Builder {
         let limit = |kind| self.limits.get(&(ordinal, kind)).copied();
         let builder = self.slack.into_iter().fold(Pool::builder(), Builder::slack);
         let builder = self.release_after.into_iter().fold(builder, Builder::release_after);
+        let builder = self.overflow_limit.into_iter().fold(builder, Builder::overflow_limit);
         let builder = limit(Limited::Device).into_iter().fold(builder, Builder::device_limit);
         limit(Limited::Pinned).into_iter().fold(builder, Builder::pinned_limit)
     }

@@ -33,6 +33,11 @@ pub struct Report {
     pub pinned: MemoryReport,
     /// The GPU's memory.
     pub device: MemoryReport,
+    /// Host memory that stands in for the GPU's, if the pool [may have any](crate::Builder::overflow_limit).
+    pub overflow: Option<MemoryReport>,
+    /// The live blocks of partitions that are asleep, by tag and owner, the largest first. They are in no
+    /// figure of `device`, and their copies count as pinned memory.
+    pub asleep: Vec<Share>,
     /// The live pinned blocks that no transfer has used yet, by tag and owner, the largest first.
     /// If none ever will, pageable memory would serve.
     pub never_transferred: Vec<Share>,
@@ -97,8 +102,19 @@ pub(crate) struct Subject<'a> {
 
 impl Report {
     /// The subjects are pageable, pinned and device memory.
-    pub(crate) fn new(subjects: [Subject; 3], calls: Calls, at_end: bool) -> Self {
-        let entries = subjects.each_ref().map(|subject| subject.store.live_blocks());
+    pub(crate) fn new(
+        subjects: [Subject; 3],
+        overflow: Option<Subject>,
+        calls: Calls,
+        at_end: bool,
+    ) -> Self {
+        let mut entries = subjects.each_ref().map(|subject| subject.store.live_blocks());
+        let is_asleep =
+            |it: &mut LiveBlock| matches!(it.allocation.residency, Residency::Asleep { .. });
+        let asleep: Vec<_> = entries[2].extract_if(.., is_asleep).collect();
+        let overflown =
+            overflow.as_ref().map_or_else(Vec::new, |subject| subject.store.live_blocks());
+        let all = entries.iter().flatten().chain(&asleep).chain(&overflown);
         let [pageable, pinned, device] =
             [0, 1, 2].map(|kind| MemoryReport::of(&subjects[kind], &entries[kind]));
         let unused = entries[1].iter().filter(|entry| !entry.transferred);
@@ -107,10 +123,12 @@ impl Report {
             never_transferred: holders(unused.map(|entry| &entry.allocation)),
             never_transferred_total_bytes: (pinned.usage.total_requested_bytes)
                 .saturating_sub(transferred),
-            leaks: if at_end { largest(entries.iter().flatten(), usize::MAX) } else { Vec::new() },
+            leaks: if at_end { largest(all, usize::MAX) } else { Vec::new() },
             pageable,
             pinned,
             device,
+            overflow: overflow.map(|subject| MemoryReport::of(&subject, &overflown)),
+            asleep: holders(asleep.iter().map(|entry| &entry.allocation)),
             calls,
         }
     }

@@ -17,9 +17,13 @@ const ROWS: usize = 12;
 
 impl Display for Report {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let kinds = [&self.pageable, &self.pinned, &self.device];
+        let kinds: Vec<_> = [&self.pageable, &self.pinned, &self.device]
+            .into_iter()
+            .chain(&self.overflow)
+            .collect();
         totals(f, &kinds)?;
         kinds.iter().try_for_each(|kind| details(f, kind))?;
+        shares(f, "asleep", &self.asleep)?;
         if self.never_transferred_total_bytes > 0 {
             write!(
                 f,

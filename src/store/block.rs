@@ -11,8 +11,10 @@ use super::shared::Shared;
 use crate::backend::{Fence, RawStream};
 use crate::cache::{BlockId, BlockInfo, BlockSpec, Cache, CacheState, FreedBlock, KeepAlive, Slot};
 use crate::error::Result;
-use crate::heap::{PartitionId, Zone};
-use crate::order::{CLEAN, Cover, GRAPH_ONLY, Home, Intent, Need, Part, Tracking, Use, Uses};
+use crate::heap::{Claim, PartitionId, Zone};
+use crate::order::{
+    Awake, CLEAN, Cover, GRAPH_ONLY, Home, Intent, Need, Part, Tracking, Use, Uses,
+};
 use crate::range::{GRAIN, Placed};
 use crate::residency::Residency;
 use crate::stats::Allocation;
@@ -37,7 +39,21 @@ pub(crate) struct RawBlock {
     id: Option<BlockId>,
     /// Made on the first use by a stream. It is dropped by hand, to keep that off the fast path.
     /// The `Arc` counts the handles that [share](Self::share) the block.
-    uses: ManuallyDrop<OnceBox<Arc<Uses>>>,
+    extras: ManuallyDrop<OnceBox<Arc<Extras>>>,
+}
+
+/// What a block that is only allocated and freed does without.
+struct Extras {
+    uses: Uses,
+    growth: Option<Growth>,
+}
+
+/// What a growable block may become.
+#[derive(Clone)]
+pub(super) struct Growth {
+    pub claim: Arc<Claim>,
+    /// Its `requested` is the most bytes.
+    pub info: BlockInfo,
 }
 
 // SAFETY: the pointers stand for shared references to a `Slot` and a `Home`, which are `Sync`.
@@ -59,7 +75,7 @@ impl RawBlock {
             len: 0,
             inherited: CLEAN,
             id: None,
-            uses: ManuallyDrop::new(OnceBox::new()),
+            extras: ManuallyDrop::new(OnceBox::new()),
         }
     }
 
@@ -78,24 +94,47 @@ impl RawBlock {
         let mut old = ManuallyDrop::new(self);
         #[expect(clippy::map_identity, reason = "it takes the id apart too")]
         let id = old.id.take().map(|BlockId { zone, range }| BlockId { zone, range });
-        Self { id, uses: std::mem::take(&mut old.uses), ..*old }
+        Self { id, extras: std::mem::take(&mut old.extras), ..*old }
+    }
+
+    /// Makes a new, empty block growable.
+    pub(super) fn allow(&mut self, growth: Growth) {
+        self.address = growth.claim.start;
+        _ = self
+            .extras
+            .set(Box::new(Arc::new(Extras { uses: Uses::new(CLEAN), growth: Some(growth) })));
+    }
+
+    pub(super) fn growth(&self) -> Option<&Growth> {
+        self.extras.get()?.growth.as_ref()
+    }
+
+    /// Makes a growable block one of `spec`, out of its own range and a `piece` that continues that. What is
+    /// left over is freed with `stamp`.
+    pub(super) fn recut(&mut self, piece: Option<Placed>, spec: &BlockSpec, stamp: u64) {
+        self.inherited = piece.iter().fold(self.inherited, |newest, piece| newest.max(piece.stamp));
+        let piece = piece.map(|piece| BlockId { zone: spec.zone, range: piece.id });
+        let pieces = self.id.take().into_iter().chain(piece);
+        let placed = self.cache().lock().recut(pieces, spec, stamp);
+        self.id = placed.map(|placed| BlockId { zone: spec.zone, range: placed.id });
+        self.len = spec.info.requested;
     }
 
     /// Another handle to the block. The last one to drop frees it.
     pub(crate) fn share(&self) -> Self {
-        let uses = OnceBox::new();
+        let extras = OnceBox::new();
         // In a forked child the lock may be held for good, and drops only leak.
         if !self.shared().fork_epoch.is_inherited() {
-            _ = uses.set(Box::new(self.uses().clone()));
+            _ = extras.set(Box::new(self.extras().clone()));
             self.cache().lock().on_handle_made();
         }
         let id = self.id.as_ref().map(|id| BlockId { zone: id.zone, range: id.range.duplicate() });
-        Self { id, uses: ManuallyDrop::new(uses), ..*self }
+        Self { id, extras: ManuallyDrop::new(extras), ..*self }
     }
 
     /// Whether no other handle shares the block, so that none can while this one is borrowed exclusively.
     pub(crate) fn is_sole_handle(&self) -> bool {
-        let is_sole = self.uses.get().is_none_or(|uses| Arc::strong_count(uses) == 1);
+        let is_sole = self.extras.get().is_none_or(|extras| Arc::strong_count(extras) == 1);
         // What the other handles did comes before their drop, and so before what follows here.
         std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
         is_sole
@@ -139,8 +178,11 @@ impl RawBlock {
         self.cache().lock().key().partition
     }
 
-    pub(super) fn stream(&self) -> Option<RawStream> {
-        self.home().map(|home| home.stream.raw)
+    /// Fails if the block is asleep, and otherwise keeps it awake for work with this intent. Unordered work
+    /// only asks that the block be kept.
+    #[inline]
+    pub(crate) fn stay_awake(&self, intent: Intent) -> Result<Option<Awake>> {
+        self.home().filter(|_| intent != Intent::Unordered).map_or(Ok(None), Home::stay_awake)
     }
 
     #[inline]
@@ -160,7 +202,7 @@ impl RawBlock {
 
     #[inline]
     pub(crate) fn residency(&self) -> Residency {
-        self.shared().residency
+        self.shared().residency_at(self.home())
     }
 
     pub(crate) fn describe(&self) -> Allocation {
@@ -168,7 +210,7 @@ impl RawBlock {
     }
 
     /// An empty block has no tag or worker, and a forked child cannot look them up.
-    fn snapshot(&self) -> LiveBlock {
+    pub(super) fn snapshot(&self) -> LiveBlock {
         let id = self.id.as_ref().filter(|_| !self.shared().fork_epoch.is_inherited());
         let (len, info) = match id.and_then(|id| self.cache().lock().live_block(id)) {
             Some((extent, info)) => (extent.len, info),
@@ -177,7 +219,7 @@ impl RawBlock {
                 BlockInfo { requested: self.len, ..BlockInfo::default() },
             ),
         };
-        let mut block = self.shared().describe(self.address, len, info, self.stream());
+        let mut block = self.shared().describe(self.address, len, info, self.home());
         block.allocation.address = self.address as u64;
         block
     }
@@ -230,6 +272,7 @@ impl RawBlock {
         let (Some(uses), Some(driver)) = (self.tracked_uses()?, &self.shared().driver) else {
             return Ok(None);
         };
+        let _awake = self.stay_awake(next.intent)?;
         if next.part.is_empty() { Ok(None) } else { uses.begin(driver, self.home(), next) }
     }
 
@@ -237,7 +280,7 @@ impl RawBlock {
     /// when its call returns.
     pub(crate) fn tracked_uses(&self) -> Result<Option<&Uses>> {
         self.on_use()?;
-        Ok((self.shared().driver.is_some() && self.id.is_some()).then(|| &**self.uses()))
+        Ok((self.shared().driver.is_some() && self.id.is_some()).then(|| self.uses()))
     }
 
     /// Says that work may have been queued with no fence after it.
@@ -273,7 +316,7 @@ impl RawBlock {
     /// What the CPU must wait for, if any stream has used the block.
     #[inline]
     pub(crate) fn uses_so_far(&self) -> Result<Option<&Uses>> {
-        self.on_use().map(|()| self.uses.get().map(|uses| &**uses))
+        self.on_use().map(|()| self.extras.get().map(|extras| &extras.uses))
     }
 
     #[inline]
@@ -285,12 +328,16 @@ impl RawBlock {
         Ok(())
     }
 
-    fn uses(&self) -> &Arc<Uses> {
-        self.uses.get_or_init(|| {
+    pub(super) fn uses(&self) -> &Uses {
+        &self.extras().uses
+    }
+
+    fn extras(&self) -> &Arc<Extras> {
+        self.extras.get_or_init(|| {
             if self.residency() == Residency::Pinned {
                 self.note_transfer();
             }
-            Box::new(Arc::new(Uses::new(self.inherited)))
+            Box::new(Arc::new(Extras { uses: Uses::new(self.inherited), growth: None }))
         })
     }
 
@@ -309,7 +356,7 @@ impl RawBlock {
     }
 
     fn freed_on(&self) -> FreedOn {
-        let has_left_home = self.uses.get().is_some_and(|uses| uses.has_left_home());
+        let has_left_home = self.extras.get().is_some_and(|it| it.uses.has_left_home());
         if has_left_home { FreedOn::OtherStream } else { FreedOn::Home }
     }
 
@@ -317,10 +364,10 @@ impl RawBlock {
     #[inline]
     fn surrender(&mut self) -> Option<FreedBlock> {
         let at_home = self.freed_on() == FreedOn::Home;
-        let uses = std::mem::take(&mut *self.uses).get().cloned();
+        let extras = std::mem::take(&mut *self.extras).get().cloned();
         let id = self.id.take()?;
-        let uses = match uses {
-            Some(shared) => Some(Arc::into_inner(shared)?),
+        let uses = match extras {
+            Some(shared) => Some(Arc::into_inner(shared)?.uses),
             None => None,
         };
         let home = self.home().filter(|_| at_home);
@@ -403,7 +450,7 @@ impl Drop for RawBlock {
     fn drop(&mut self) {
         let _keep_alive = if self.shared().is_diverted() {
             self.drop_diverted()
-        } else if self.uses.get().is_none()
+        } else if self.extras.get().is_none()
             && self.home().is_none_or(|it| it.frees_lazily(self.len))
         {
             self.drop_lazily()

@@ -7,7 +7,7 @@ use super::tiers::Tiers;
 use crate::backend::Fence;
 use crate::cache::{Cache, IdleRange, Pick};
 use crate::error::Result;
-use crate::heap::{Area, Backing, Plan, Room, Wanted, Zone, subtract};
+use crate::heap::{Area, Backing, DonorsWork, Plan, Room, Wanted, Zone, subtract};
 use crate::order::{CLEAN, Cover, Home, Need};
 use crate::policy::{BASE_PAGE, CANDIDATES};
 use crate::range::Extent;
@@ -79,7 +79,11 @@ impl<'a> Gather<'a> {
         while let Some(draft) = self.draft(backing, home.as_deref(), &lenders) {
             let ceiling = backing.ceiling();
             let outcome = match draft.order(home.as_deref()) {
-                Ok(Ordered::Yes { stamp, fences }) => self.map(backing, &draft.plan, stamp, fences),
+                Ok(Ordered::Yes { stamp, fences }) => {
+                    let touches_growable =
+                        draft.loans.iter().flat_map(|it| &it.ranges).any(is_busy_growable);
+                    self.map(backing, &draft.plan, stamp, DonorsWork { fences, touches_growable })
+                }
                 Ok(Ordered::NotAfter(unreachable)) => {
                     lenders.retain(|cache| !cache.is(unreachable));
                     self.put_back(draft);
@@ -120,19 +124,20 @@ impl<'a> Gather<'a> {
         };
         let mut loans: Vec<Loan> = lenders.iter().map(|cache| self.borrow(cache, home)).collect();
 
-        let idle_up_to = |stamp| {
-            let lent =
-                loans.iter().flat_map(|loan| &loan.ranges).filter(|idle| idle.stamp <= stamp);
+        let idle_where = |is_picked: fn(&IdleRange) -> bool| {
+            let lent = loans.iter().flat_map(|loan| &loan.ranges).filter(|idle| is_picked(idle));
             listed.iter().copied().chain(lent.map(|idle| idle.extent)).collect::<Vec<_>>()
         };
         let movable = match self.reach {
             Reach::Edges => Vec::new(),
             // Without a fence, nothing would tell when a moved page's old address can be unmapped.
-            _ if is_capture(home) => idle_up_to(CLEAN),
-            _ => idle_up_to(u64::MAX),
+            _ if is_capture(home) => idle_where(|idle| idle.stamp == CLEAN),
+            // Its block could not grow again until the work had run.
+            Reach::Pages => idle_where(|idle| !is_busy_growable(idle)),
+            _ => idle_where(|_| true),
         };
         let room = Room { wished: backing.room(self.wished), most: backing.room(self.most) };
-        let mut idle = idle_up_to(u64::MAX);
+        let mut idle = idle_where(|_| true);
         if self.reach <= Reach::Pages {
             // A small block among large ones would split their room.
             idle.retain(|&extent| Area::of(extent) == self.wanted.area);
@@ -205,10 +210,10 @@ impl<'a> Gather<'a> {
         backing: &mut Backing,
         plan: &Plan,
         stamp: u64,
-        fences: Vec<Fence>,
+        work: DonorsWork,
     ) -> Result<Option<Gathered>> {
-        let moves_busy_pages = !fences.is_empty() && plan.donors().next().is_some();
-        let Some(()) = backing.carry_out(plan, fences)? else { return Ok(None) };
+        let moves_busy_pages = !work.fences.is_empty() && plan.donors().next().is_some();
+        let Some(()) = backing.carry_out(plan, work)? else { return Ok(None) };
         let mut extent = plan.block;
         match plan.tail() {
             // Work may still touch a moved page, so all of it goes to the cache that waits.
@@ -264,6 +269,10 @@ impl<'a> Draft<'a> {
         }
         Ok(Ordered::Yes { stamp, fences })
     }
+}
+
+fn is_busy_growable(idle: &IdleRange) -> bool {
+    idle.zone == Zone::Growable && idle.stamp != CLEAN
 }
 
 fn is_capture(home: Option<&Home>) -> bool {

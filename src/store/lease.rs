@@ -56,7 +56,7 @@ fn trim_where(is_picked: impl Fn(&Tiers) -> bool) -> bool {
 }
 
 /// Starts a thread that returns what has been idle for `period`, until the stores have ended.
-pub(crate) fn release_after(period: Duration, leases: [Arc<Lease>; 3]) -> std::io::Result<()> {
+pub(crate) fn release_after(period: Duration, leases: Vec<Arc<Lease>>) -> std::io::Result<()> {
     const SHORTEST: Duration = Duration::from_millis(1);
     // So that the thread notices the stores' end within a second.
     const LONGEST_SLEEP: Duration = Duration::from_secs(1);

@@ -9,7 +9,7 @@ use super::tiers::Tiers;
 use super::{lease, overtake, reclaim, snapshot, trim};
 use crate::backend::about_to_poll;
 use crate::cache::{BlockSpec, Cache, Pick};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::heap::{Area, Backing, Wanted, Zone};
 use crate::order::{CLEAN, Need};
 use crate::policy::{self, SEGMENT_GRACE, TRIM_GRACE};
@@ -22,6 +22,8 @@ pub(super) struct Miss<'a> {
     cache: &'a Cache,
     spec: BlockSpec,
     area: Area,
+    /// Where the block must start, if it is to extend a growable one.
+    at: Option<usize>,
     /// Whether some memory was waiting for queued work or a graph, when a step last asked.
     is_work_queued: bool,
     has_trimmed_neighbours: bool,
@@ -32,7 +34,15 @@ impl<'a> Miss<'a> {
         let mut state = cache.lock();
         state.on_miss_begun();
         let area = Area { partition: state.key().partition, zone: spec.zone };
-        Self { tiers, cache, spec, area, is_work_queued: false, has_trimmed_neighbours: false }
+        Self {
+            tiers,
+            cache,
+            spec,
+            area,
+            at: None,
+            is_work_queued: false,
+            has_trimmed_neighbours: false,
+        }
     }
 
     pub(super) fn serve(mut self) -> Result<Placed> {
@@ -65,6 +75,12 @@ impl<'a> Miss<'a> {
         }
     }
 
+    /// The same for the addresses where a growable block ends.
+    pub(super) fn serve_at(mut self, address: usize) -> Result<Placed> {
+        self.at = Some(address);
+        self.serve()
+    }
+
     /// For a request that can do without: it takes idle memory or grows, and goes no further.
     pub(super) fn serve_without_pressure(self) -> Option<Placed> {
         self.take_idle_memory().or_else(|| {
@@ -90,7 +106,12 @@ impl<'a> Miss<'a> {
             let grace =
                 if trim::once(self.tiers)? { self.tiers.settings.grace } else { Duration::ZERO };
             if heap.reserved() >= before && !patience.pause(before, grace) {
-                return Err(snapshot::out_of_memory(self.tiers, &self.spec, at_limit, ceiling));
+                return Err(snapshot::out_of_memory(
+                    self.tiers,
+                    self.spec.size(),
+                    at_limit,
+                    ceiling,
+                ));
             }
         }
     }
@@ -107,7 +128,7 @@ impl<'a> Miss<'a> {
             return Ok(());
         }
         let at_limit = heap.limit().is_some_and(|limit| len > limit);
-        Err(snapshot::out_of_memory(self.tiers, &self.spec, at_limit, heap.ceiling_now()))
+        Err(snapshot::out_of_memory(self.tiers, self.spec.size(), at_limit, heap.ceiling_now()))
     }
 
     /// The cache's own memory, the free list, and the finished memory of other caches. This makes no slow
@@ -115,6 +136,10 @@ impl<'a> Miss<'a> {
     fn take_idle_memory(&self) -> Option<Placed> {
         if let Some(home) = self.cache.home().filter(|home| home.timeline.is_wanted()) {
             home.timeline.stamp_fenced();
+        }
+        if self.at.is_some() {
+            self.tiers.is_tight(self.spec.len).then(|| reclaim::pages(self.tiers, self.cache));
+            return None;
         }
         if self.area.zone == Zone::Main
             && self.cache.lock().spend_shared_requests(1)
@@ -137,7 +162,7 @@ impl<'a> Miss<'a> {
     }
 
     fn reuse(&self) -> Option<Placed> {
-        let BlockSpec { len, align, .. } = self.spec;
+        let BlockSpec { len, align, .. } = self.at.is_none().then_some(self.spec)?;
         if let Some(placed) = self.cache.lock().merge_and_allocate(&self.spec) {
             return Some(placed);
         }
@@ -181,13 +206,14 @@ impl<'a> Miss<'a> {
     /// the cache's idle pages move there instead, or idle segments go back first.
     fn grow(&self, backing: &mut Backing) -> Result<Option<Gathered>> {
         let (tiers @ Tiers { shared, heap, settings, .. }, len) = (self.tiers, self.spec.len);
-        let mut gather = self.gather(Reach::Edges);
+        let mut gather = self.gather(if self.at.is_some() { Reach::Pages } else { Reach::Edges });
         gather.wanted.len = policy::span(len, self.cache.lock().live_bytes());
         if shared.driver.is_none() || !tiers.is_tight(len) {
             return gather.run(backing);
         }
         if backing.is_paged(self.area.zone) {
-            if settings.slack.is_some() || backing.may_move() {
+            // Moves are the only way for idle memory to reach a growable block.
+            if settings.slack.is_some() || self.at.is_some() || backing.may_move() {
                 (gather.reach, gather.wished) = (Reach::Pages, tiers.allowance(len));
             }
         } else if settings.slack.is_some()
@@ -218,6 +244,9 @@ impl<'a> Miss<'a> {
         if !obstacles.will_yield_to_work(self.spec.len, backing.ceiling().min(most)) {
             return Ok(None);
         }
+        if let Some(at) = self.at.filter(|_| most == usize::MAX) {
+            backing.fences_in(at..at + self.spec.len).iter().try_for_each(|fence| fence.wait())?;
+        }
         let gather = |reach| Gather { wished: most, most, ..self.gather(reach) };
         for reach in [Reach::Pages, Reach::Own, Reach::Completed, Reach::Everyone] {
             if let Some(memory) = gather(reach).run(backing)? {
@@ -235,9 +264,10 @@ impl<'a> Miss<'a> {
         Ok(None)
     }
 
-    /// Gives idle segments back, to make room for one of the right size.
+    /// Gives idle segments back, to make room for one of the right size. The same goes for idle pages
+    /// that do not fit the holes after a growable block.
     fn replace_segments(&mut self, backing: &mut Backing) -> Result<Option<Gathered>> {
-        if !backing.has_segments() && backing.is_paged(self.spec.zone)
+        if !backing.has_segments() && backing.is_paged(self.spec.zone) && self.at.is_none()
             || !self
                 .tiers
                 .obstacles(self.cache)
@@ -272,14 +302,23 @@ impl<'a> Miss<'a> {
             (false, true) => self.tiers.settings.grace.max(TRIM_GRACE),
             (false, false) => self.tiers.settings.grace,
         };
-        let failure = || snapshot::out_of_memory(self.tiers, &self.spec, at_limit, ceiling);
-        patience.pause(obstacles.lasting, grace).then_some(()).ok_or_else(failure)
+        if patience.pause(obstacles.lasting, grace) {
+            return Ok(());
+        }
+        // A busy thread can fence its idle memory just after this one has looked, and hide it again with its
+        // next free.
+        let failure = snapshot::out_of_memory(self.tiers, self.spec.size(), at_limit, ceiling);
+        let fits_now =
+            matches!(&failure, Error::OutOfMemory(it) if it.headroom.largest_fit >= self.spec.len);
+        let is_overtaken =
+            is_hopeful && self.spec.may_wait && fits_now && obstacles.has_other_threads;
+        (is_overtaken && patience.pause(obstacles.lasting, TRIM_GRACE)).then_some(()).ok_or(failure)
     }
 
     fn gather(&self, reach: Reach) -> Gather<'a> {
         let (BlockSpec { len, align, .. }, is_loading) =
             (self.spec, self.cache.lock().is_loading());
-        let wanted = Wanted { len, align, area: self.area, is_loading };
+        let wanted = Wanted { len, align, area: self.area, is_loading, at: self.at };
         Gather {
             tiers: self.tiers,
             asking: self.cache,

@@ -6,6 +6,7 @@
 
 mod block;
 mod gather;
+mod growable;
 mod lease;
 mod lenders;
 mod miss;
@@ -17,17 +18,20 @@ mod queue;
 mod reclaim;
 mod shared;
 mod shutdown;
+mod sleep;
 mod snapshot;
 mod tiers;
 mod trim;
 mod worker_names;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 pub(crate) use block::RawBlock;
 pub(crate) use lease::{release_after, trim_all};
 pub(crate) use observer::{FreedOn, LiveBlock, Observer, OwnWork, Placement};
 pub(crate) use shared::Shared;
+pub(crate) use sleep::Contents;
 pub(crate) use snapshot::holders;
 pub(crate) use tiers::Settings;
 pub(crate) use worker_names::WorkerName;
@@ -36,17 +40,26 @@ use crate::backend::{AnyStream, Capture, StreamKey};
 use crate::cache::{BlockId, BlockSpec, Cache, FreedBlock, Key, Pick, Slot};
 use crate::error::{Error, Result};
 use crate::heap::{Heap, PartitionId, Zone};
-use crate::order::{Home, Need};
+use crate::order::{Awake, Home, Need};
 use crate::range::{Extent, GRAIN, Placed};
 use crate::request::Request;
 use crate::stats::{Allocation, Headroom, Usage};
 use crate::sync::{prepare_bias, take_bias_slot};
 use lease::Lease;
 use miss::Miss;
+use partitions::PartitionState;
+use sleep::{Move, NewBackup};
 use tiers::Tiers;
 
 /// Dropping it closes the store, which its blocks may outlive. The tiers are `None` only while dropping.
-pub(crate) struct Store(Option<Arc<Tiers>>, Arc<Lease>);
+pub(crate) struct Store(Option<Arc<Tiers>>, Arc<Lease>, Option<Box<Overflow>>);
+
+/// Where a store's requests go when it has no room for them.
+pub(crate) struct Overflow {
+    pub store: Store,
+    /// It is told why, for each request that went there.
+    pub on_used: Box<dyn Fn(&Error) + Send + Sync>,
+}
 
 /// Whose cache a request goes to: a stream's in some partition, or else the thread's.
 type Requester<'a> = Option<(&'a dyn AnyStream, PartitionId)>;
@@ -60,7 +73,16 @@ impl Store {
             observer.on_open(Box::new(move || _ = tiers.upgrade().map(|it| trim::once(&it))));
         }
         let lease = Lease::new(&tiers);
-        Self(Some(tiers), lease)
+        Self(Some(tiers), lease, None)
+    }
+
+    pub(crate) fn with_overflow(mut self, overflow: Option<Overflow>) -> Self {
+        self.2 = overflow.map(Box::new);
+        self
+    }
+
+    pub(crate) fn overflow(&self) -> Option<&Self> {
+        self.2.as_ref().map(|overflow| &overflow.store)
     }
 
     pub(crate) fn lease(&self) -> Arc<Lease> {
@@ -139,13 +161,44 @@ impl Store {
     #[cold]
     #[inline(never)]
     fn allocate_slowly(&self, requester: Requester, spec: BlockSpec) -> Result<RawBlock> {
+        let (requester, _awake) = self.admit(requester)?;
         let mut block = self.join_cache(requester, &spec)?;
+        let error = match self.fill(&mut block, spec) {
+            Err(error @ Error::OutOfMemory(_)) => error,
+            outcome => return outcome.map(|()| block),
+        };
+        if let Some(Overflow { store, on_used }) = self.2.as_deref() {
+            let mut stand_in = store.join_cache(requester, &spec)?;
+            if store.fill(&mut stand_in, spec).is_ok() {
+                on_used(&error);
+                return Ok(stand_in);
+            }
+        }
+        if let Some(observer) = self.shared().observer() {
+            observer.on_out_of_memory(&self.shared().describe(0, 0, spec.info, block.home()));
+        }
+        Err(error)
+    }
+
+    /// Finds the partition of a stream that has entered one, and keeps the request's partition awake.
+    fn admit<'a>(&self, requester: Requester<'a>) -> Result<(Requester<'a>, Option<Awake>)> {
+        let Tiers { shared, partitions, .. } = self.tiers();
+        shared.fork_epoch.check()?;
+        let Some((stream, mut partition)) = requester else { return Ok((None, None)) };
+        if partition == 0 && shared.is_diverted() {
+            partition = partitions.of(stream.key());
+        }
+        let awake = partitions.get(partition).map(|it| it.wakefulness.stay_awake()).transpose()?;
+        Ok((Some((stream, partition)), awake))
+    }
+
+    fn fill(&self, block: &mut RawBlock, spec: BlockSpec) -> Result<()> {
         match self.shared().observer() {
             _ if spec.len == 0 => {}
-            Some(observer) => self.fill_observed(&mut block, spec, observer)?,
+            Some(observer) => self.fill_observed(block, spec, observer)?,
             None => block.fill(self.place(block.cache(), spec)?, &spec),
         }
-        Ok(block)
+        Ok(())
     }
 
     /// A request that was diverted may still be warm, but must not pass those that are waiting.
@@ -174,16 +227,34 @@ impl Store {
             Miss::new(tiers, cache, spec).serve_from_own_segment(bytes)
         } else {
             self.place(cache, spec)
-        };
-        let placed = placed.inspect_err(|error| {
-            if let Error::OutOfMemory(_) = error {
-                observer.on_out_of_memory(&tiers.shared.describe(0, 0, spec.info, block.stream()));
-            }
-        })?;
+        }?;
         let start = (placed.start + front).next_multiple_of(spec.align);
         block.fill(Placed { start, ..placed }, &spec);
         block.announce(front);
         Ok(())
+    }
+
+    /// An empty block that can be [resized](Self::resize) up to the request's size.
+    pub(crate) fn allocate_growable(
+        &self,
+        stream: &dyn AnyStream,
+        request: &Request,
+    ) -> Result<RawBlock> {
+        let spec = whole(request)?;
+        let (requester, _awake) = self.admit(Some((stream, request.partition)))?;
+        let mut block = self.join_cache(requester, &spec)?;
+        growable::allow(self.tiers(), &mut block, spec.info).map(|()| block)
+    }
+
+    /// See [`growable::resize`]. The block is this store's, and has no other handle.
+    pub(crate) fn resize(
+        &self,
+        block: &mut RawBlock,
+        len: usize,
+        fill: impl FnOnce(&RawBlock, Range<usize>) -> Result<()>,
+    ) -> Result<()> {
+        self.shared().fork_epoch.check()?;
+        growable::resize(self.tiers(), block, len, fill)
     }
 
     /// Room for an arena to carve up. It counts as padding until the arena says otherwise.
@@ -215,15 +286,11 @@ impl Store {
     /// cannot be retired.
     fn join_cache(&self, requester: Requester, spec: &BlockSpec) -> Result<RawBlock> {
         let tiers @ Tiers { shared, caches, heap, partitions, .. } = self.tiers();
-        shared.fork_epoch.check()?;
         take_bias_slot();
         let empty = |slot: &_, state: &mut _| RawBlock::empty(slot, state, spec.align);
-        let (Some((stream, mut partition)), Some(driver)) = (requester, &shared.driver) else {
+        let (Some((stream, partition)), Some(driver)) = (requester, &shared.driver) else {
             return caches.join(Key::of_this_thread(), || Ok((None, shared.totals.clone())), empty);
         };
-        if partition == 0 && shared.is_diverted() {
-            partition = partitions.of(stream.key());
-        }
         let raw = driver.identify(stream.stream())?;
         if raw.context != driver.context() {
             return Err(Error::WrongContext);
@@ -242,8 +309,10 @@ impl Store {
         let key =
             graph.as_ref().map_or_else(|| self.route(key, spec.zone).0, |it| key.in_capture(it.id));
         let binding = || {
-            let home = Home::new(tiers.timelines.of(driver, stream)?, graph);
-            let totals = partitions.totals(partition).unwrap_or_else(|| shared.totals.clone());
+            let partition = partitions.get(partition);
+            let wakefulness = partition.as_ref().map(|it| it.wakefulness.clone());
+            let home = Home::new(tiers.timelines.of(driver, stream)?, graph, wakefulness);
+            let totals = partition.as_ref().map_or(&shared.totals, |it| &it.totals).clone();
             Ok((Some(Arc::new(home)), totals))
         };
         let block = caches.join(key, binding, empty)?;
@@ -260,7 +329,8 @@ impl Store {
         touch: impl FnOnce(Extent),
     ) -> Result<()> {
         let mut spec = whole(request)?;
-        let handle = self.join_cache(stream.map(|stream| (stream, request.partition)), &spec)?;
+        let (requester, _awake) = self.admit(stream.map(|stream| (stream, request.partition)))?;
+        let handle = self.join_cache(requester, &spec)?;
         if spec.len == 0 || self.passes_through() {
             return Ok(());
         }
@@ -296,7 +366,7 @@ impl Store {
             if backing.add_huge_segment(spec.len)?.is_none() {
                 let (at_limit, ceiling) = (backing.is_at_limit(), backing.ceiling());
                 drop(backing);
-                return Err(snapshot::out_of_memory(tiers, &spec, at_limit, ceiling));
+                return Err(snapshot::out_of_memory(tiers, spec.size(), at_limit, ceiling));
             }
         }
         tiers.heap.free_list().on_prepaid();
@@ -316,6 +386,7 @@ impl Store {
 
     /// For a store whose context has ended. Once no block is left, its addresses go back too.
     pub(crate) fn retire(&self) {
+        self.overflow().into_iter().for_each(Self::retire);
         _ = self.trim_to(0);
         let mut backing = self.heap().backing();
         backing.settle();
@@ -364,6 +435,25 @@ impl Store {
             self.tiers().partitions.leave(stream, partition);
             self.shared().divert(-1);
         }
+    }
+
+    /// Gives a partition's memory back to the driver.
+    pub(crate) fn sleep(
+        &self,
+        partition: PartitionId,
+        contents: Contents,
+        new_backup: NewBackup,
+    ) -> Result<()> {
+        Move::new(self.tiers(), &*self.partition_state(partition)?)?.sleep(contents, new_backup)
+    }
+
+    pub(crate) fn wake(&self, partition: PartitionId) -> Result<()> {
+        Move::new(self.tiers(), &*self.partition_state(partition)?)?.wake()
+    }
+
+    fn partition_state(&self, id: PartitionId) -> Result<Arc<PartitionState>> {
+        self.shared().fork_epoch.check()?;
+        Ok(self.tiers().partitions.get(id).expect("only a forked child's partition has no number"))
     }
 
     pub(crate) fn passes_through(&self) -> bool {

@@ -56,6 +56,8 @@ pub(crate) trait Observer: Any + Send + Sync {
     fn on_request(&self, cache: &Cache);
     /// The block has `front` bytes of guard before it.
     fn on_allocate(&self, cache: &Cache, block: LiveBlock, front: usize) -> OwnWork;
+    /// A live block has another size or residency now. If it is empty, it is as good as freed.
+    fn on_changed(&self, block: LiveBlock);
     fn on_out_of_memory(&self, wanted: &LiveBlock);
     /// A stream or the CPU is about to use the block at `address`.
     fn on_use(&self, address: u64);

@@ -11,9 +11,9 @@ use super::tiers::Tiers;
 use crate::backend::{StreamKind, about_to_poll};
 use crate::cache::{BlockSpec, Cache, IdleRange, Pick, Spare};
 use crate::error::Result;
-use crate::heap::{Backing, Zone};
+use crate::heap::{Backing, PartitionId, Zone};
 use crate::order::{CLEAN, Cover, GRAPH_ONLY, Home, Need};
-use crate::policy::{AT_WORK_WITHIN, SMALL, Unfenced, WORTH_RECLAIMING};
+use crate::policy::{AT_WORK_WITHIN, BASE_PAGE, SMALL, Unfenced, WORTH_RECLAIMING};
 use crate::sync::{Ordering, spin_until};
 use crate::thread::ThreadId;
 
@@ -117,6 +117,24 @@ pub(super) fn all(tiers: &Tiers, _: &Backing, need: Need) -> Result<bool> {
     };
     let outcomes: Vec<_> = tiers.caches.iter().map(reclaim).collect();
     outcomes.into_iter().try_fold(false, |so_far, is_waiting| Ok(so_far | is_waiting?))
+}
+
+/// The same from the caches of one partition. What it cannot take stays where it is.
+pub(super) fn partition(tiers: &Tiers, _: &Backing, id: PartitionId) {
+    let _polling = about_to_poll();
+    for cache in tiers.caches.iter().filter(|cache| cache.lock().key().partition == id) {
+        relieve(tiers, cache, Need::Pressure);
+        _ = from(tiers, cache, ALL, Need::AvoidGrowth);
+    }
+}
+
+/// Puts the finished ranges that could give a page on the free list, from a cache and its lenders.
+pub(super) fn pages(tiers: &Tiers, asking: &Cache) {
+    let key = asking.lock().key();
+    for cache in tiers.lenders.some(&tiers.caches, key).into_iter().chain([asking]) {
+        cache.poll_briefly();
+        _ = from(tiers, cache, Pick::AtLeast(BASE_PAGE), Need::AvoidGrowth);
+    }
 }
 
 /// Only learns what has finished. A cache whose fences fail keeps its memory, and the others may still

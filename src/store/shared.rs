@@ -10,6 +10,7 @@ use super::queue::Queue;
 use super::worker_names::WorkerNames;
 use crate::backend::{Driver, RawStream};
 use crate::cache::{BlockInfo, PeakTotals};
+use crate::order::Home;
 use crate::process::ForkEpoch;
 use crate::residency::Residency;
 use crate::stats::{Allocation, Owner};
@@ -90,19 +91,31 @@ impl Shared {
         start: usize,
         len: usize,
         info: BlockInfo,
-        stream: Option<RawStream>,
+        home: Option<&Home>,
     ) -> LiveBlock {
+        let stream = home.map(|home| home.stream.raw);
         let guarded =
             self.observer().and_then(|it| it.address_in(start as u64..(start + len) as u64));
         let allocation = Allocation {
             address: guarded.unwrap_or(start as u64),
             requested_bytes: info.requested,
             reserved_bytes: len,
-            residency: self.residency,
+            residency: self.residency_at(home),
             owner: self.owner(info.worker, stream),
             tag: info.tag,
         };
         LiveBlock { allocation, stream, transferred: info.transferred }
+    }
+
+    /// Where the blocks with this home are now.
+    #[inline]
+    pub(super) fn residency_at(&self, home: Option<&Home>) -> Residency {
+        match self.residency {
+            Residency::Device { ordinal } if home.is_some_and(Home::is_asleep) => {
+                Residency::Asleep { ordinal }
+            }
+            residency => residency,
+        }
     }
 
     pub(super) fn owner(&self, worker: u32, stream: Option<RawStream>) -> Owner {

@@ -3,7 +3,7 @@
 
 use super::observer::LiveBlock;
 use super::tiers::Tiers;
-use crate::cache::{BlockInfo, BlockSpec, Cache, CacheState, Pick};
+use crate::cache::{BlockInfo, Cache, CacheState, Pick};
 use crate::error::{Error, OutOfMemory};
 use crate::heap::{Backing, PartitionId, coalesce};
 use crate::policy::{BASE_PAGE, KEPT};
@@ -23,8 +23,8 @@ pub(super) fn usage(tiers: &Tiers, only: Option<PartitionId>) -> Usage {
         let wanted = states.filter(|state| only.is_none_or(|only| state.key().partition == only));
         wanted.for_each(|state| state.add_usage(&mut usage));
         tiers.heap.add_usage(&mut usage, only);
-        let own = only.and_then(|partition| tiers.partitions.totals(partition));
-        let peak = own.as_ref().unwrap_or(&tiers.shared.totals).peak();
+        let own = only.and_then(|partition| tiers.partitions.get(partition));
+        let peak = own.as_ref().map_or(&tiers.shared.totals, |it| &it.totals).peak();
         usage.peak_live_bytes = peak.min(usage.peak_reserved_bytes).max(usage.live_bytes);
     }
     usage
@@ -60,10 +60,10 @@ pub(super) fn blocks<I: IntoIterator<Item = (Extent, BlockInfo)>>(
 ) -> impl Iterator<Item = LiveBlock> {
     caches(tiers).flat_map(move |cache| {
         let mut state = cache.lock();
-        let stream = state.home().map(|home| home.stream.raw);
+        let home = state.home().cloned();
         let picked = pick(&mut state).into_iter();
         picked.map(move |(extent, info)| {
-            tiers.shared.describe(extent.start, extent.len, info, stream)
+            tiers.shared.describe(extent.start, extent.len, info, home.as_deref())
         })
     })
 }
@@ -71,7 +71,7 @@ pub(super) fn blocks<I: IntoIterator<Item = (Extent, BlockInfo)>>(
 /// The few who hold the most.
 pub(super) fn biggest_holders(tiers: &Tiers) -> Vec<Share> {
     let mut shares = Shares::new();
-    for state in caches(tiers).map(Cache::lock) {
+    for state in caches(tiers).map(Cache::lock).filter(|state| !state.is_asleep()) {
         let (stream, holders) = (state.home().map(|home| home.stream.raw), state.holders());
         drop(state);
         for holder in holders {
@@ -88,13 +88,13 @@ pub(super) fn biggest_holders(tiers: &Tiers) -> Vec<Share> {
 /// The caller does not hold the backing.
 pub(super) fn out_of_memory(
     tiers: &Tiers,
-    spec: &BlockSpec,
+    requested_bytes: usize,
     at_limit: bool,
     ceiling: usize,
 ) -> Error {
     Error::OutOfMemory(Box::new(OutOfMemory {
         residency: tiers.shared.residency,
-        requested_bytes: if spec.info.requested > 0 { spec.info.requested } else { spec.len },
+        requested_bytes,
         usage: usage(tiers, None),
         at_limit,
         holders: biggest_holders(tiers),

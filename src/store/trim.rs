@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 
-use super::reclaim;
 use super::tiers::Tiers;
+use super::{reclaim, snapshot};
 use crate::backend::about_to_poll;
 use crate::cache::Cache;
 use crate::error::{Error, Result};
@@ -51,6 +51,14 @@ fn pass(tiers: &Tiers, backing: &mut Backing, target: usize, need: Need) -> Resu
     let _polling = about_to_poll();
     let is_waiting = reclaim::all(tiers, backing, need);
     tiers.caches.retire(|_| true);
+    for partition in tiers.partitions.asleep() {
+        if let Some(Some(slumber)) = partition.slumber.try_lock().as_deref_mut() {
+            backing
+                .forget_idle_sleepers(partition.id)
+                .iter()
+                .for_each(|page| _ = slumber.backups.remove(page));
+        }
+    }
     let is_closing = tiers.is_closing.load(Ordering::Relaxed);
     let trimmed = if is_closing { backing.release_idle() } else { backing.trim_to(target) };
     trimmed.and(is_waiting)
@@ -62,7 +70,7 @@ pub(super) fn set_limit(tiers: &Tiers, bytes: usize) -> Result<()> {
     loop {
         let mut backing = tiers.heap.backing();
         backing.settle();
-        let live: usize = tiers.caches.iter().map(|cache| cache.lock().live_bytes()).sum();
+        let live: usize = snapshot::usage(tiers, None).live_bytes;
         let is_waiting = live <= bytes && pass(tiers, &mut backing, bytes, Need::Pressure)?;
         if backing.set_limit(bytes) {
             tiers.shared.queue.on_free();

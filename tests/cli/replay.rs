@@ -228,3 +228,18 @@ fn a_failure_names_the_traces_own_streams() {
     let run = replay_bytes(log, &["--limit", "4MiB"]);
     assert!(format!("{}{}", run.stdout, run.stderr).contains("0xabc0"), "{}", run.stderr);
 }
+
+#[test]
+fn overflow_counts_as_device_memory_and_a_sleeping_block_as_none() {
+    let log = "Action,Pointer,Size,Stream,Residency\n\
+        allocate,0x1000,300,0,device\nfree,0x1000,300,0,device\nallocate,0x1000,300,0,asleep\n\
+        allocate,0x2000,400,0,device\nallocate,0x3000,100,0,Overflow\nfree,0x1000,300,0,asleep\n";
+    let run = replay_bytes(log, &[]);
+    run.exits(0)
+        .says("line 4: block that went to sleep")
+        .says("line 6: allocation that overflowed");
+    assert_eq!(
+        (run.json()["peak_live_bytes"].as_u64(), run.stderr.lines().count()),
+        (Some(500), 2)
+    );
+}

@@ -75,10 +75,14 @@ pub trait Rig: Sync + Sized + 'static {
     /// Checks the books of a quiet pool, the only one on this rig.
     fn audit(&self, pool: &Pool<Self::Backend>) {
         let stats = pool.stats();
-        [stats.pageable, stats.pinned, stats.device].iter().for_each(assert_balanced);
-        for (usage, residency) in
-            [(stats.pinned, Residency::Pinned), (stats.device, Residency::Device { ordinal: 0 })]
-        {
+        [stats.pageable, stats.pinned, stats.device, stats.overflow]
+            .iter()
+            .for_each(assert_balanced);
+        for (usage, residency) in [
+            (stats.pinned, Residency::Pinned),
+            (stats.device, Residency::Device { ordinal: 0 }),
+            (stats.overflow, Residency::Overflow { ordinal: 0 }),
+        ] {
             if let Some(held) = self.held(residency) {
                 assert_eq!(usage.reserved_bytes, held, "{residency}");
             }
@@ -115,6 +119,10 @@ macro_rules! on_every_rig {
         $crate::on_every_rig!(@ sim_segments, Simulated, Segments, cfg(test), $($test)*);
         $crate::on_every_rig!(@ gpu_pages, Gpu, Pages, ignore = "needs a GPU", $($test)*);
         $crate::on_every_rig!(@ gpu_segments, Gpu, Segments, ignore = "needs a GPU", $($test)*);
+    };
+    (pages only: $($test:ident),* $(,)?) => {
+        $crate::on_every_rig!(@ sim_pages, Simulated, Pages, cfg(test), $($test)*);
+        $crate::on_every_rig!(@ gpu_pages, Gpu, Pages, ignore = "needs a GPU", $($test)*);
     };
     (@ $module:ident, $rig:ident, $mode:ident, $attribute:meta, $($test:ident)*) => {
         mod $module {

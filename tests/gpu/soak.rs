@@ -1,5 +1,5 @@
 //! Many threads and streams under a tight limit, with every block stamped and verified by kernels.
-//! Beside them one thread captures graphs, one trims, and others start and exit.
+//! Beside them one thread captures graphs, one trims, one has a partition grow and sleep, and others start and exit.
 //!
 //! `SOAK_SECONDS` sets how long each soak lasts.
 
@@ -50,6 +50,34 @@ fn visit(rig: &Gpu, pool: &Pool, seed: u32) {
     let Some(buffer) = zeros(pool, &stream, words) else { return };
     rig.stamp(&stream, buffer.on(&stream).address().unwrap(), words, seed);
     assert!(buffer.to_vec().unwrap() == stamped(words, seed));
+}
+
+/// Resizes a buffer in a partition, puts that to sleep, and wakes it as soon as there is room.
+fn nap(rig: &Gpu, pool: &Pool, stream: &Stream<Gpu>, seed: u32) {
+    let part = pool.partition("napping");
+    let mut buffer = part.device(stream).growable::<u32>(4 * MIB).unwrap();
+    let words = (1 + seed as usize % 7) * MIB / 3;
+    let has_room = |outcome| match outcome {
+        Err(Error::OutOfMemory(_)) => false,
+        outcome => outcome.map(|()| true).unwrap(),
+    };
+    if has_room(buffer.resize(words)) {
+        rig.stamp(stream, buffer.on(stream).address().unwrap(), words, seed);
+        buffer.resize(words / 2).unwrap();
+        has_room(part.sleep());
+        let deadline = Instant::now() + Duration::from_secs(2);
+        while !has_room(part.wake()) {
+            if Instant::now() > deadline {
+                drop(buffer);
+                return eventually("an empty partition wakes", || has_room(part.wake()));
+            }
+        }
+        let mut expected = stamped(words / 2, seed);
+        has_room(buffer.resize(words)).then(|| expected.resize(words, 0));
+        assert!(buffer.to_vec().unwrap() == expected);
+    }
+    // A sleep holds up every thread's launches.
+    std::thread::sleep(Duration::from_millis(50));
 }
 
 fn soak(rig: &Gpu, pool: &Pool, streams: &[Stream<Gpu>]) {
@@ -114,6 +142,10 @@ fn soak(rig: &Gpu, pool: &Pool, streams: &[Stream<Gpu>]) {
         scope.spawn(move || {
             until_the_end(&|seed| scope.spawn(move || visit(rig, pool, seed)).join().unwrap());
         });
+        scope.spawn(move || {
+            let own = rig.stream();
+            until_the_end(&|seed| nap(rig, pool, &own, seed));
+        });
         let threads: Vec<_> = (0..THREADS).map(|seed| scope.spawn(move || work(seed))).collect();
         threads
             .into_iter()
@@ -124,6 +156,7 @@ fn soak(rig: &Gpu, pool: &Pool, streams: &[Stream<Gpu>]) {
     assert_eq!(wrong.to_vec().unwrap(), [0], "wrong words");
     rig.audit(pool);
     let moves = pool.stats().device.page_moves;
+    println!("{} B overflowed", pool.stats().overflow.total_requested_bytes);
     println!("{} blocks verified, {} requests refused, {moves} pages moved", counts.0, counts.1);
     assert!(counts.0 > 0 && moves > 0, "the pool was never under pressure");
 }
@@ -143,7 +176,8 @@ fn a_tight_limit_corrupts_nothing_and_trim_gives_everything_back() {
     let streams = warm_streams(&rig);
     let free = || rig.context.mem_get_info().unwrap().0;
     let before = free();
-    let builder = Pool::builder().device_limit(256 * MIB).pinned_limit(16 * MIB);
+    let builder =
+        Pool::builder().device_limit(256 * MIB).pinned_limit(32 * MIB).overflow_limit(8 * MIB);
     let pool = rig.build(builder.wait_at_limit(Duration::from_millis(5)));
     soak(&rig, &pool, &streams);
     eventually("all goes back", || pool.trim().is_ok() && pool.stats().device.reserved_bytes == 0);

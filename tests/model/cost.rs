@@ -1,4 +1,4 @@
-//! What the pool asks of `malloc` and of the driver: nothing when warm (P3), and little for its books.
+//! What the pool asks of `malloc` and of the driver: nothing when warm, and little for its books.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;

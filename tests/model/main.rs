@@ -6,6 +6,7 @@
 mod cost;
 mod found;
 mod interpreter;
+mod moving;
 
 use interpreter::ops;
 use proptest::collection::vec;
@@ -37,6 +38,14 @@ proptest! {
     #[test]
     fn any_program_is_served_rightly_from_pages(setup in setup(HeapMode::Pages), steps in steps()) {
         interpreter::run(setup, &steps);
+    }
+
+    #[test]
+    fn memory_that_grows_sleeps_and_overflows_keeps_its_contents(
+        setup in any::<u8>(),
+        steps in vec(any::<[u8; 4]>(), 0..120),
+    ) {
+        moving::run(setup, &steps);
     }
 
     #[test]

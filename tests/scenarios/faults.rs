@@ -10,6 +10,8 @@ use stratapool::{Call, SimFault};
 use crate::common::*;
 
 type Workload = fn(&Simulated, &Pool<Sim>) -> Result<(), Error>;
+/// A heap mode, and an overflow limit.
+type Setup = (HeapMode, usize);
 
 fn transfers_across_streams(rig: &Simulated, pool: &Pool<Sim>) -> Result<(), Error> {
     let (a, b) = (rig.stream(), rig.per_thread_stream());
@@ -62,10 +64,35 @@ fn a_capture_in_a_scope(rig: &Simulated, pool: &Pool<Sim>) -> Result<(), Error> 
     Ok(())
 }
 
+fn memory_that_moves(rig: &Simulated, pool: &Pool<Sim>) -> Result<(), Error> {
+    let (a, part) = (rig.stream(), pool.partition("moving"));
+    part.wake()?;
+    let mut cache = part.device(&a).growable::<u32>(2 * MIB)?;
+    cache.resize(KIB)?;
+    cache.copy_from_slice(&stamped(KIB, 1), &a)?;
+    cache.resize(2 * MIB)?;
+    let spilled = pool.device(&a).copy_of(&[5_u32])?;
+    cache.resize(MIB)?;
+    // Whatever fails, the contents are there after a wake that works.
+    let moved = part.sleep().and(part.wake());
+    rig.sim.intercept(|_| Ok(()));
+    part.wake().unwrap();
+    assert_eq!(cache.slice(..KIB + 1).to_vec()?, [stamped(KIB, 1), vec![0]].concat());
+    assert_eq!(spilled.to_vec()?, [5]);
+    moved
+}
+
 /// Returns how many calls were made.
-fn run(workload: Workload, mode: HeapMode, fault: SimFault, failing: std::ops::Range<u64>) -> u64 {
+fn run(
+    workload: Workload,
+    (mode, overflow_bytes): Setup,
+    fault: SimFault,
+    failing: std::ops::Range<u64>,
+) -> u64 {
     let rig = Simulated::start(mode);
-    let pool = rig.build(rig.builder().device_limit(8 * MIB).pinned_limit(8 * MIB));
+    let pool = rig.build(
+        rig.builder().device_limit(8 * MIB).pinned_limit(8 * MIB).overflow_limit(overflow_bytes),
+    );
     let calls = Arc::new(AtomicU64::new(0));
     let losses = Arc::new(AtomicU64::new(0));
     let (counter, lost, is_faultless) = (calls.clone(), losses.clone(), failing.is_empty());
@@ -75,7 +102,9 @@ fn run(workload: Workload, mode: HeapMode, fault: SimFault, failing: std::ops::R
             return Ok(());
         }
         // Without one of these, some block cannot be shown idle, or some page given back.
-        if matches!(call, CreateEvent | RecordEvent | QueryEvent | WaitOnStream | ReleasePage) {
+        let is_lasting =
+            matches!(call, CreateEvent | RecordEvent | QueryEvent | WaitOnStream | ReleasePage);
+        if is_lasting || call == UnmapPage && overflow_bytes > 0 {
             lost.fetch_add(1, Ordering::Relaxed);
         }
         Err(fault)
@@ -99,9 +128,9 @@ fn run(workload: Workload, mode: HeapMode, fault: SimFault, failing: std::ops::R
     rig.sync_all();
     pool.trim().unwrap();
     rig.audit(&pool);
-    for usage in [pool.stats().device, pool.stats().pinned] {
+    for usage in [pool.stats().device, pool.stats().pinned, pool.stats().overflow] {
         // One failure costs at most the two blocks of a copy, and the pages that they touch.
-        let most = losses.load(Ordering::Relaxed) as usize * 4 * MIB;
+        let most = losses.load(Ordering::Relaxed) as usize * (4 * MIB + overflow_bytes);
         assert!(usage.live_bytes == 0 && usage.reserved_bytes <= most, "{usage:?}");
         assert!(usage.cached_bytes == 0 || usage.pending_bytes > 0, "{usage:?}");
     }
@@ -111,7 +140,11 @@ fn run(workload: Workload, mode: HeapMode, fault: SimFault, failing: std::ops::R
 }
 
 fn sweep(workload: Workload) {
-    for mode in [HeapMode::Pages, HeapMode::Segments] {
+    sweep_in(&[(HeapMode::Pages, 0), (HeapMode::Segments, 0)], workload);
+}
+
+fn sweep_in(setups: &[Setup], workload: Workload) {
+    for &mode in setups {
         let calls = run(workload, mode, SimFault::OutOfMemory, 0..0);
         assert!(calls >= 10);
         for (nth, fault) in (0..calls)
@@ -138,6 +171,11 @@ fn any_call_may_fail_under_pressure() {
 #[test]
 fn any_call_may_fail_in_a_capture() {
     sweep(a_capture_in_a_scope);
+}
+
+#[test]
+fn any_call_may_fail_while_memory_moves() {
+    sweep_in(&[(HeapMode::Pages, 8 * MIB)], memory_that_moves);
 }
 
 #[test]

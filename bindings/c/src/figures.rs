@@ -12,6 +12,10 @@ pub enum Residency {
     Pinned = 2,
     /// A GPU's own memory.
     Device = 3,
+    /// Host memory that stands in for a GPU's own. The CPU cannot use it.
+    Overflow = 4,
+    /// A GPU's addresses with no memory behind them, while their partition sleeps.
+    Asleep = 5,
 }
 
 /// One live block.
@@ -35,6 +39,8 @@ impl From<stratapool::Allocation> for Allocation {
     fn from(found: stratapool::Allocation) -> Self {
         let (residency, device) = match found.residency {
             stratapool::Residency::Device { ordinal } => (Residency::Device, ordinal as c_int),
+            stratapool::Residency::Overflow { ordinal } => (Residency::Overflow, ordinal as c_int),
+            stratapool::Residency::Asleep { ordinal } => (Residency::Asleep, ordinal as c_int),
             stratapool::Residency::Pinned => (Residency::Pinned, -1),
             _ => (Residency::Pageable, -1),
         };
@@ -100,8 +106,8 @@ pub struct Stats {
     pub pinned: Usage,
     /// The GPU's memory.
     pub device: Usage,
-    /// Zeros, where a later version can add a kind of memory.
-    pub unused: [u64; 16],
+    /// Host memory that stands in for the GPU's.
+    pub overflow: Usage,
 }
 
 // Callers provide the memory for these, so a new field must come out of `unused`.

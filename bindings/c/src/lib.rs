@@ -8,6 +8,7 @@ mod arguments;
 mod figures;
 /// cbindgen:ignore
 mod frameworks;
+mod moving;
 mod settings;
 mod status;
 
@@ -207,7 +208,7 @@ pub unsafe extern "C" fn stratapool_stats(device: c_int, stats: *mut Stats) -> S
             pageable: Usage::total([blocks.pageable.usage()]),
             pinned: Usage::total(pools.iter().map(|pool| pool.pinned)),
             device: Usage::total(pools.iter().map(|pool| pool.device)),
-            unused: [0; 16],
+            overflow: Usage::total(pools.iter().map(|pool| pool.overflow)),
         };
         // SAFETY: the caller's promise.
         unsafe { stats.write(figures) };

@@ -34,6 +34,8 @@ pub enum Status {
     Exiting = 10,
     /// A bug in stratapool.
     Internal = 11,
+    /// The block's or the request's partition is asleep.
+    Asleep = 12,
 }
 
 pub(crate) struct Failure(Status, String);
@@ -68,6 +70,7 @@ impl From<raw::Error> for Failure {
                 Error::Driver { .. } => Status::Driver,
                 Error::Config(_) => Status::Config,
                 Error::Unsupported(_) => Status::Unsupported,
+                Error::Asleep => Status::Asleep,
                 Error::Forked => Status::Forked,
                 Error::Exiting => Status::Exiting,
                 _ => Status::Internal,

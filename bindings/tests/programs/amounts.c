@@ -159,6 +159,36 @@ static void release_beside_a_held_stream(void) {
   EXPECT(!driver_knows(freed + SIZE / 2));
 }
 
-MAIN(CASE(idle), CASE(refused_page), CASE(refused_pool), CASE(refused_to_another_context),
+// Under a limit of 64 MiB, the last two blocks do not fit. Each takes the calls for device memory.
+static void too_much(void) {
+  enter(0);
+  const size_t size = 6 * MIB;
+  CUstream stream = new_stream();
+  CUdeviceptr full = on_device(SIZE), blocks[] = {on_device(size), on_stream(size, stream)};
+  unsigned char *pinned = on_host(size, 0), *pageable = malloc(size);
+  OK(cuStreamSynchronize(stream));
+  for (size_t at = 0; at < COUNT(blocks); at++) {
+    CUdeviceptr block = blocks[at], start;
+    unsigned type;
+    size_t length;
+    OK(cuPointerGetAttribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, block + 1));
+    OK(cuMemGetAddressRange(&start, &length, block + 1));
+    EXPECT(type == CU_MEMORYTYPE_DEVICE && start == block && length == size);
+    fill(block, size, 1, stream);
+    OK(cuMemcpyDtoDAsync(full, block, size, stream));
+    EXPECT(holds(full, size, 1, stream));
+    memset(pageable, 2, size);
+    OK(cuMemcpyHtoDAsync(block, pageable, size, stream));
+    OK(cuMemcpyDtoDAsync(blocks[1 - at], block, size, stream));
+    OK(cuMemcpyDtoHAsync(pinned, blocks[1 - at], size, stream));
+    OK(cuStreamSynchronize(stream));
+    EXPECT(is_all(pinned, size, 2));
+  }
+  CUipcMemHandle handle;
+  EXPECT((cuIpcGetMemHandle(&handle, blocks[0]) == CUDA_SUCCESS) != is_pooled());
+  free(pageable);
+}
+
+MAIN(CASE(too_much), CASE(idle), CASE(refused_page), CASE(refused_pool), CASE(refused_to_another_context),
      CASE(limits), CASE(waits_at_limit), CASE(each_kind), CASE(leaks), CASE(overrun),
      CASE(room_for_a_graph), CASE(release_beside_a_held_stream))

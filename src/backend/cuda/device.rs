@@ -100,6 +100,11 @@ impl Device {
         self.events.iter().nth(1).is_some()
     }
 
+    /// Its own, and those that it has met.
+    pub(super) fn contexts(&self) -> impl Iterator<Item = &Arc<Context>> {
+        self.events.iter().map(|events| &events.plain.context).filter(|it| !it.was_reset())
+    }
+
     pub(crate) fn events_of(&self, context: Handle) -> Result<&ContextEvents> {
         let own = self.events.iter().next().filter(|_| context == self.context.handle);
         let found = own.or_else(|| self.events.iter().find(|events| events.serve(context)));

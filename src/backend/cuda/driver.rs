@@ -14,7 +14,7 @@ use super::stream::BareStream;
 use crate::backend::inspect::Inspector;
 use crate::backend::{
     AnyStream, Call, CallLog, Capture, Driver, Fence, RawStream, Rows, Shape, Source, Stopwatch,
-    sealed,
+    StreamKind, sealed,
 };
 use crate::error::{Error, Result, code};
 
@@ -106,6 +106,20 @@ impl Driver for Device {
         Box::new(Memory::on_host(self))
     }
 
+    fn overflow_memory(self: Arc<Self>) -> Box<dyn Source> {
+        Box::new(Memory::on_host_for_devices(self))
+    }
+
+    fn side_stream(&self) -> Result<Box<dyn AnyStream>> {
+        const NON_BLOCKING: u32 = 1;
+        let (_entered, mut handle) = (self.context.enter()?, 0);
+        // SAFETY: it only writes the handle.
+        unsafe { self.api.cuStreamCreate(&mut handle, NON_BLOCKING) }?;
+        let stream = BareStream::new(&self.context, handle, StreamKind::Kept);
+        stream.destroy_on_drop();
+        Ok(Box::new(stream))
+    }
+
     fn inspector(self: Arc<Self>) -> Result<Box<dyn Inspector>> {
         Ok(Box::new(CudaInspector::new(&self.context, &self.log, &self.spare_kits)?))
     }
@@ -171,6 +185,10 @@ impl Driver for Device {
         })?;
         // A new event has passed.
         self.event(context, true)
+    }
+
+    fn wait_for_all(&self) -> Result<()> {
+        self.contexts().try_for_each(|context| self.drain(context.handle).map(drop))
     }
 
     fn event(&self, context: usize, for_capture: bool) -> Result<Fence> {

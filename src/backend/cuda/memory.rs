@@ -56,6 +56,13 @@ impl Memory {
         Self::new(device, here, devices.chain([here]).collect())
     }
 
+    /// The same, with no access for the CPU. The driver then copies it as it does device memory.
+    pub(super) fn on_host_for_devices(device: Arc<Device>) -> Self {
+        let memory = Self::on_host(device);
+        memory.users.lock().retain(|user| user.kind == Location::DEVICE);
+        memory
+    }
+
     fn new(device: Arc<Device>, location: Location, users: Vec<Location>) -> Self {
         const PINNED: u32 = 1;
         let properties = PageProperties {

@@ -51,6 +51,14 @@ impl Driver for Device {
         self.memory(Residency::Pinned)
     }
 
+    fn overflow_memory(self: Arc<Self>) -> Box<dyn Source> {
+        self.memory(Residency::Overflow { ordinal: self.ordinal })
+    }
+
+    fn side_stream(&self) -> Result<Box<dyn AnyStream>> {
+        Ok(Box::new(SimStream::create(self)))
+    }
+
     fn inspector(self: Arc<Self>) -> Result<Box<dyn Inspector>> {
         Ok(Box::new(SimInspector::new((*self).clone())))
     }
@@ -82,6 +90,10 @@ impl Driver for Device {
             let mark = Mutex::new(self.machine.lock().mark_context(context)?);
             Ok(Arc::new(SimEvent { device: self.clone(), context, mark }) as Fence)
         })
+    }
+
+    fn wait_for_all(&self) -> Result<()> {
+        self.call(Call::WaitOnHost, || self.machine.finish_all())
     }
 
     fn event(&self, context: usize, _: bool) -> Result<Fence> {
@@ -244,10 +256,9 @@ impl Source for Memory {
     }
 
     fn origin(&self) -> usize {
-        if self.is_pinned() {
-            !Arc::as_ptr(&self.device.machine).addr()
-        } else {
-            self.device.context()
+        match self.residency {
+            Residency::Device { .. } => self.device.context(),
+            _ => !Arc::as_ptr(&self.device.machine).addr(),
         }
     }
 

@@ -33,6 +33,9 @@ pub struct Args {
     /// The most memory to pin for each device
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
     pinned_limit: Option<String>,
+    /// The most host memory that may stand in for each device's, when that is full
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
+    overflow_limit: Option<String>,
     /// How long a request that does not fit may wait: 500ms, 2s and the like
     #[arg(long, value_name = "TIME")]
     wait_at_limit: Option<String>,
@@ -88,6 +91,7 @@ fn set_variables(args: &Args) -> Result<(), Failure> {
         ("pass-through", switch(args.pass_through)),
         ("device-limit", args.device_limit.clone()),
         ("pinned-limit", args.pinned_limit.clone()),
+        ("overflow-limit", args.overflow_limit.clone()),
         ("wait-at-limit", args.wait_at_limit.clone()),
         ("slack", args.slack.clone()),
         ("release-after", args.release_after.clone()),

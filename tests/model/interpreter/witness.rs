@@ -1,4 +1,4 @@
-//! The work that the model queues, which notices a breach of P4 when it finally runs.
+//! The work that the model queues, which notices memory that was reused too early, when it finally runs.
 //!
 //! It does so in two ways. Patterns in real bytes follow copies and moved pages, but only sample a
 //! large block. A list of who has touched which addresses misses nothing, as far as addresses go.

@@ -7,6 +7,7 @@ Importing this package imports neither framework, and does not start the driver.
 from . import cupy as cupy
 from . import torch as torch
 from ._errors import Error, NoGpuError, TooLateError
+from ._moving import Growable, Partition, set_overflow_limit
 from ._native import library as _library
 from ._pool import Allocation, Stats, Usage, library_dir, locate, report, stats, trim
 from ._settings import (
@@ -24,7 +25,9 @@ __version__: str = _library.stratapool_version().decode()
 __all__ = [
     "Allocation",
     "Error",
+    "Growable",
     "NoGpuError",
+    "Partition",
     "Stats",
     "TooLateError",
     "Usage",
@@ -33,6 +36,7 @@ __all__ = [
     "report",
     "reset_peaks",
     "set_device_limit",
+    "set_overflow_limit",
     "set_pinned_limit",
     "set_release_after",
     "set_slack",

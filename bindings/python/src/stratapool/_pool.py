@@ -4,13 +4,13 @@ import ctypes
 import operator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from . import _native
 from ._native import check, library
 
-Residency = Literal["pageable", "pinned", "device"]
-_RESIDENCIES: dict[int, Residency] = {1: "pageable", 2: "pinned", 3: "device"}
+Residency = Literal["pageable", "pinned", "device", "overflow", "asleep"]
+_RESIDENCIES: dict[int, Residency] = dict(enumerate(get_args(Residency), 1))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +37,9 @@ class Usage:
     """The limit on reserved bytes, if one is set and the pool has been used."""
 
 
+_NO_USAGE = Usage(**dict.fromkeys(_native.FIGURES, 0), limit_bytes=None)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Stats:
     """What is held of each kind of memory."""
@@ -44,6 +47,8 @@ class Stats:
     device: Usage
     pinned: Usage
     pageable: Usage
+    overflow: Usage = _NO_USAGE
+    """Host memory that stands in for the device's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,9 +74,8 @@ def stats(device: int | None = None) -> Stats:
         raise ValueError(f"bad device {device}: give a device's number, or None for all")
     raw = _native.Stats()
     check(library.stratapool_stats(_native.ALL_DEVICES if device is None else device, raw))
-    return Stats(
-        device=_usage(raw.device), pinned=_usage(raw.pinned), pageable=_usage(raw.pageable)
-    )
+    kinds = ("device", "pinned", "pageable", "overflow")
+    return Stats(**{kind: _usage(getattr(raw, kind)) for kind in kinds})
 
 
 def report() -> str:

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::action::Action;
 use super::error::{Cause, Error};
 use super::format::MAX_STREAMS;
-use super::record::Record;
+use super::record::{Away, Record};
 use super::{Allocation, Entry, Event, Residency, Summary};
 
 #[derive(Default)]
@@ -33,7 +33,13 @@ impl Ledger {
         self.summary.events += 1;
         let stream = (self.stream(record.stream))
             .map_err(|cause| Error::within(self.summary.place(line), cause))?;
+        match (record.away, record.action) {
+            (Some(Away::Overflow), Action::Allocate) => self.summary.overflowed.add(line),
+            (Some(Away::Asleep), Action::Allocate) => self.summary.slept.add(line),
+            _ => {}
+        }
         match record.action {
+            _ if record.away == Some(Away::Asleep) => Ok(()),
             Action::Allocate if record.pointer != 0 || record.size == 0 => {
                 self.allocate(record, stream, line, &mut |event| visit(Entry::Event(event)))
             }

@@ -16,7 +16,15 @@ pub(super) struct Record<'a> {
     pub size: u64,
     pub stream: u64,
     pub residency: Option<Residency>,
+    pub away: Option<Away>,
     pub tag: Cow<'a, str>,
+}
+
+/// Where a device block's memory was, if it was not on the device.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Away {
+    Overflow,
+    Asleep,
 }
 
 impl<'a> Record<'a> {
@@ -35,7 +43,9 @@ impl<'a> Record<'a> {
             _ => handle(cell),
         })?;
         let size = cells.parse(Column::Size, size)?;
+        let away = cells.get(Column::Residency).and_then(away);
         let residency = match cells.get(Column::Residency) {
+            Some(_) if away.is_some() => Some(Residency::Device),
             Some(_) => cells.parse(Column::Residency, residency)?,
             None => None,
         };
@@ -54,6 +64,7 @@ impl<'a> Record<'a> {
             size,
             stream,
             residency,
+            away,
             tag: cells.get(Column::Tag).map(tag).unwrap_or_default(),
         })
     }
@@ -79,6 +90,11 @@ impl<'a> Cells<'_, 'a> {
         };
         parse(cell).map_err(|flaw| Cause::cell(column, cell, flaw))
     }
+}
+
+fn away(cell: &[u8]) -> Option<Away> {
+    let names: [(&[u8], _); 2] = [(b"overflow", Away::Overflow), (b"asleep", Away::Asleep)];
+    names.into_iter().find(|(name, _)| cell.eq_ignore_ascii_case(name)).map(|(_, away)| away)
 }
 
 fn residency(cell: &[u8]) -> Result<Option<Residency>, Flaw> {

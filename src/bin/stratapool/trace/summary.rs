@@ -35,6 +35,9 @@ pub struct Summary {
     pub streams: usize,
     /// Requests that failed in the traced program.
     pub recorded_failures: Tally,
+    /// Device blocks that got host memory, and that went to sleep.
+    pub overflowed: Tally,
+    pub slept: Tally,
     pub unknown_frees: Tally,
     /// Allocations at the address of a live block.
     pub duplicate_pointers: Tally,
@@ -68,6 +71,8 @@ impl Summary {
                 "free with another size than its allocation; the allocation's size counts",
             ),
             (self.recorded_failures, "allocation that failed in the traced program; skipped"),
+            (self.overflowed, "allocation that overflowed to the host; it counts as device memory"),
+            (self.slept, "block that went to sleep; it counts as freed until it wakes"),
             (
                 self.repeated_headers,
                 "repeated header, as in logs that were joined; they are read as one run",

@@ -65,6 +65,7 @@ pub(super) fn read<E: From<Error>>(
             Error::within(format!("the frames of event {number}"), fault.into())
         })?;
         let record = Record {
+            away: None,
             action: row.action,
             // The ledger takes 0 for null, which a snapshot has no need of.
             pointer: !row.block.address,
