@@ -142,6 +142,7 @@ pub use pool::validate as __validate;
 /// Runs the manual's examples as tests.
 #[cfg(doctest)]
 #[doc = include_str!("../docs/memory.md")]
+#[doc = include_str!("../docs/moving.md")]
 #[doc = include_str!("../docs/streams.md")]
 #[doc = include_str!("../docs/transfers.md")]
 struct Manual;

@@ -106,8 +106,8 @@ impl<'p, B: Backend, A> DeviceAllocator<'p, B, A> {
         buffer.copy_from_slice(values, self.stream).map(|()| buffer)
     }
 
-    /// `len` values with whatever bytes the memory held last. Warm, this queues nothing and takes
-    /// only this stream's lock.
+    /// `len` values with whatever bytes the memory held last. Warm, this queues nothing, takes only this
+    /// stream's lock, and asks the driver only whether the stream is capturing.
     ///
     /// # Errors
     ///

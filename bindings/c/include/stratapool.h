@@ -71,6 +71,10 @@ typedef enum stratapool_status {
      * A bug in stratapool.
      */
     STRATAPOOL_STATUS_INTERNAL = 11,
+    /**
+     * The block's or the request's partition is asleep.
+     */
+    STRATAPOOL_STATUS_ASLEEP = 12,
 } stratapool_status;
 
 /**
@@ -89,6 +93,14 @@ typedef enum stratapool_residency {
      * A GPU's own memory.
      */
     STRATAPOOL_RESIDENCY_DEVICE = 3,
+    /**
+     * Host memory that stands in for a GPU's own. The CPU cannot use it.
+     */
+    STRATAPOOL_RESIDENCY_OVERFLOW = 4,
+    /**
+     * A GPU's addresses with no memory behind them, while their partition sleeps.
+     */
+    STRATAPOOL_RESIDENCY_ASLEEP = 5,
 } stratapool_residency;
 
 /**
@@ -333,6 +345,111 @@ const char *stratapool_last_error(void);
  * The library's version, such as "0.1.0".
  */
 const char *stratapool_version(void);
+
+/**
+ * Lets up to this much host memory stand in for each device's. A request that would fail gets that, and its
+ * kernels and copies run at the speed of the bus. Call it before the first allocation of device or pinned
+ * memory.
+ */
+enum stratapool_status stratapool_set_overflow_limit(size_t bytes);
+
+/**
+ * What the overflow of one device holds, or that of `STRATAPOOL_ALL_DEVICES`.
+ *
+ * # Safety
+ *
+ * `usage` is null or can be written.
+ */
+enum stratapool_status stratapool_overflow_usage(int device, struct stratapool_usage *usage);
+
+/**
+ * Makes an empty block of device memory that `stratapool_resize` can grow to `max_size`. It is freed with
+ * `stratapool_free_device`. `*pointer` becomes null on failure, and for a `max_size` of 0.
+ *
+ * # Safety
+ *
+ * As for `stratapool_alloc_device`.
+ */
+enum stratapool_status stratapool_alloc_growable(void **pointer,
+                                                 size_t max_size,
+                                                 int device,
+                                                 stratapool_stream stream);
+
+/**
+ * Changes the size of a growable block, in the order of the stream that allocated it. Its address stays, and
+ * new bytes are zeros. After a failure it is as it was: past its maximum, the status is `CONFIG`.
+ *
+ * # Safety
+ *
+ * That stream still exists, and no other call names the block meanwhile.
+ */
+enum stratapool_status stratapool_resize(void *pointer,
+                                         size_t size);
+
+/**
+ * Until `stratapool_partition_leave`, the device memory that `stream` allocates comes from the partition with
+ * this name, which has pages of its own. Calls can be nested, and the latest counts.
+ *
+ * # Safety
+ *
+ * `name` is null or ends with a zero. `stream` is as for `stratapool_alloc_device`.
+ */
+enum stratapool_status stratapool_partition_enter(const char *name,
+                                                  int device,
+                                                  stratapool_stream stream);
+
+/**
+ * Undoes one call of `stratapool_partition_enter` that had the same arguments.
+ *
+ * # Safety
+ *
+ * `name` is null or ends with a zero.
+ */
+enum stratapool_status stratapool_partition_leave(const char *name,
+                                                  int device,
+                                                  stratapool_stream stream);
+
+/**
+ * Waits for the device, copies a partition's contents to pinned memory, and gives its device memory back to
+ * the driver. Until it wakes, to allocate in it fails with `ASLEEP`, and **no work may use its blocks**.
+ *
+ * # Safety
+ *
+ * `name` is null or ends with a zero.
+ */
+enum stratapool_status stratapool_partition_sleep(const char *name,
+                                                  int device);
+
+/**
+ * The same with no copy: its blocks wake as zeros.
+ *
+ * # Safety
+ *
+ * `name` is null or ends with a zero.
+ */
+enum stratapool_status stratapool_partition_discard(const char *name, int device);
+
+/**
+ * Gets a partition's memory again, at the same addresses, and returns once its contents are there. After a
+ * failure it still sleeps, and has lost nothing.
+ *
+ * # Safety
+ *
+ * `name` is null or ends with a zero.
+ */
+enum stratapool_status stratapool_partition_wake(const char *name,
+                                                 int device);
+
+/**
+ * What a partition holds of the device's memory, which is nothing while it sleeps.
+ *
+ * # Safety
+ *
+ * `name` is null or ends with a zero, and `usage` is null or can be written.
+ */
+enum stratapool_status stratapool_partition_usage(const char *name,
+                                                  int device,
+                                                  struct stratapool_usage *usage);
 
 /**
  * Sets the most memory to reserve on a device, and gives back what exceeds it. `SIZE_MAX` means no limit.

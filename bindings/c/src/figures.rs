@@ -106,8 +106,8 @@ pub struct Stats {
     pub pinned: Usage,
     /// The GPU's memory.
     pub device: Usage,
-    /// Host memory that stands in for the GPU's.
-    pub overflow: Usage,
+    /// Zeros, where a later version can add a kind of memory.
+    pub unused: [u64; 16],
 }
 
 // Callers provide the memory for these, so a new field must come out of `unused`.

@@ -49,6 +49,15 @@ unsafe fn record(pointer: *const c_void, stream: Stream, until_free: bool) -> St
     })
 }
 
+/// Those of one device, if it has been used, or of all.
+fn stats_of(device: c_int) -> Result<Vec<stratapool::Stats>> {
+    let of = |device: &Device| device.pool.stats();
+    Ok(match device {
+        ALL_DEVICES => Device::opened().map(of).collect(),
+        _ => Device::if_opened(ordinal(device)?)?.into_iter().map(of).collect(),
+    })
+}
+
 fn report() -> Result<String> {
     let pageable = Blocks::get()?.pageable.report();
     let of_device =
@@ -199,16 +208,12 @@ pub unsafe extern "C" fn stratapool_locate(
 pub unsafe extern "C" fn stratapool_stats(device: c_int, stats: *mut Stats) -> Status {
     boundary(|| {
         let (stats, blocks) = (output(stats, "stats")?, Blocks::get()?);
-        let of = |device: &Device| device.pool.stats();
-        let pools: Vec<_> = match device {
-            ALL_DEVICES => Device::opened().map(of).collect(),
-            _ => Device::if_opened(ordinal(device)?)?.into_iter().map(of).collect(),
-        };
+        let pools = stats_of(device)?;
         let figures = Stats {
             pageable: Usage::total([blocks.pageable.usage()]),
             pinned: Usage::total(pools.iter().map(|pool| pool.pinned)),
             device: Usage::total(pools.iter().map(|pool| pool.device)),
-            overflow: Usage::total(pools.iter().map(|pool| pool.overflow)),
+            unused: [0; 16],
         };
         // SAFETY: the caller's promise.
         unsafe { stats.write(figures) };

@@ -17,6 +17,22 @@ pub extern "C" fn stratapool_set_overflow_limit(bytes: usize) -> Status {
     boundary(|| Ok(Device::configure(|settings| settings.overflow_limit = Some(bytes))?))
 }
 
+/// What the overflow of one device holds, or that of `STRATAPOOL_ALL_DEVICES`.
+///
+/// # Safety
+///
+/// `usage` is null or can be written.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn stratapool_overflow_usage(device: c_int, usage: *mut Usage) -> Status {
+    boundary(|| {
+        let (usage, _) = (output(usage, "usage")?, Blocks::get()?);
+        let total = Usage::total(crate::stats_of(device)?.iter().map(|pool| pool.overflow));
+        // SAFETY: the caller's promise.
+        unsafe { usage.write(total) };
+        Ok(())
+    })
+}
+
 /// Makes an empty block of device memory that `stratapool_resize` can grow to `max_size`. It is freed with
 /// `stratapool_free_device`. `*pointer` becomes null on failure, and for a `max_size` of 0.
 ///

@@ -43,7 +43,7 @@ class Stats(ctypes.Structure):
         ("pageable", Usage),
         ("pinned", Usage),
         ("device", Usage),
-        ("overflow", Usage),
+        ("unused", c_uint64 * 16),
     )
 
 
@@ -83,6 +83,7 @@ def _load() -> ctypes.CDLL:
     loaded.stratapool_set_slack.argtypes = [c_double]
     loaded.stratapool_set_release_after.argtypes = [c_double]
     loaded.stratapool_set_overflow_limit.argtypes = [c_size_t]
+    loaded.stratapool_overflow_usage.argtypes = [c_int, POINTER(Usage)]
     loaded.stratapool_alloc_growable.argtypes = loaded.stratapool_alloc_device.argtypes
     loaded.stratapool_resize.argtypes = [c_void_p, c_size_t]
     loaded.stratapool_partition_enter.argtypes = [c_char_p, c_int, c_void_p]

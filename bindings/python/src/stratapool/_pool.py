@@ -72,10 +72,16 @@ def stats(device: int | None = None) -> Stats:
     """Return the figures of one device's pool, or by default their sums over all devices."""
     if device is not None and not 0 <= operator.index(device) < 2**31:
         raise ValueError(f"bad device {device}: give a device's number, or None for all")
-    raw = _native.Stats()
-    check(library.stratapool_stats(_native.ALL_DEVICES if device is None else device, raw))
-    kinds = ("device", "pinned", "pageable", "overflow")
-    return Stats(**{kind: _usage(getattr(raw, kind)) for kind in kinds})
+    raw, overflow = _native.Stats(), _native.Usage()
+    which = _native.ALL_DEVICES if device is None else device
+    check(library.stratapool_stats(which, raw))
+    check(library.stratapool_overflow_usage(which, overflow))
+    return Stats(
+        device=_usage(raw.device),
+        pinned=_usage(raw.pinned),
+        pageable=_usage(raw.pageable),
+        overflow=_usage(overflow),
+    )
 
 
 def report() -> str:
