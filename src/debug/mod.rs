@@ -63,7 +63,7 @@ impl Modes {
         let (placement, checked) = if self.pass_through && driver.is_some() {
             (Placement::OwnSegment, None)
         } else if self.checked {
-            let on_device = driver.filter(|_| matches!(residency, Residency::Device { .. }));
+            let on_device = driver.filter(|_| !residency.is_for_cpu());
             let inspector = on_device.map(|driver| driver.clone().inspector()).transpose()?;
             (Placement::Guarded(GRAIN), Some(Checked::new(Checker::new(residency, inspector))))
         } else if self.recorder.is_some() {
@@ -113,12 +113,13 @@ impl Debugger {
         Ok(this.checker())
     }
 
-    /// Watches a block that the CPU is about to read, if it is pinned and in checked mode.
+    /// Watches the part of a block that the CPU is about to read, if it is pinned and in checked mode.
     #[inline]
-    pub(crate) fn on_read(block: &RawBlock) -> Option<Reading> {
+    pub(crate) fn on_read(block: &RawBlock, part: Range<usize>) -> Option<Reading> {
         let this: &Self = (block.shared().observer()? as &dyn Any).downcast_ref()?;
+        let readers = this.readers.as_ref().filter(|_| !part.is_empty())?;
         // SAFETY: the memory is pinned, and `on_free` ends the watch.
-        Some(unsafe { this.readers.as_ref().filter(|_| block.len() > 0)?.watch(block.describe()) })
+        Some(unsafe { readers.watch(block.describe(), part) })
     }
 
     fn record(&self, action: Action, block: &LiveBlock) {
@@ -156,8 +157,18 @@ impl Observer for Debugger {
         };
         let mut ledger = self.ledger();
         self.record(Action::Allocate, &block);
-        ledger.on_allocate(block, guards);
+        ledger.on_allocate(block, guards, 0);
         work
+    }
+
+    fn on_changed(&self, block: LiveBlock) {
+        let mut ledger = self.ledger();
+        let Some((before, guards)) = ledger.on_free(block.allocation.address) else { return };
+        self.record(Action::Free, &before);
+        if block.allocation.requested_bytes > 0 {
+            self.record(Action::Allocate, &block);
+            ledger.on_allocate(block, guards, before.allocation.requested_bytes);
+        }
     }
 
     /// The program may not survive the failure, so the rows so far go to the file.

@@ -9,6 +9,7 @@ use super::index::{self, Memory};
 use crate::backend::RawStream;
 use crate::error::{Error, code};
 use crate::raw::sharing::{Exporter, IpcHandle, page_at};
+use crate::residency::Residency;
 use crate::sync::unmodelled::Mutex;
 
 static EXPORTER: Exporter = Exporter::new(|address, id| {
@@ -32,7 +33,7 @@ static OPEN: Mutex<BTreeMap<usize, Open>> = Mutex::new(BTreeMap::new());
 
 pub(super) fn get(out: Pointer<IpcHandle>, address: usize) -> Answer {
     let found = index::visit(address, |start, entry| {
-        matches!(entry.memory, Memory::Device(_))
+        matches!(&entry.memory, Memory::Device(it) if matches!(it.residency(), Residency::Device { .. }))
             .then(|| (start, entry.len, entry.id(), entry.owner))
     });
     let (Some((address, len, id, owner)), Some(out)) = (found?, out.present()) else {

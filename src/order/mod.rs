@@ -8,6 +8,7 @@
 mod destination;
 mod home;
 mod milestone;
+mod part;
 mod stream;
 #[cfg(all(test, not(loom)))]
 mod tests;
@@ -15,12 +16,15 @@ mod timeline;
 mod timelines;
 mod uses;
 mod wait;
+mod wakefulness;
 
 pub(crate) use destination::Destination;
 pub(crate) use home::Home;
 pub(crate) use milestone::Milestone;
+pub(crate) use part::Part;
 pub(crate) use stream::Need;
 pub(crate) use timeline::{CLEAN, Cover, GRAPH_ONLY, Timeline};
 pub(crate) use timelines::Timelines;
-pub(crate) use uses::{Intent, Tracking, Use, Uses};
+pub(crate) use uses::{Intent, SlotNumber, Tracking, Use, Uses};
 pub(crate) use wait::Wait;
+pub(crate) use wakefulness::{Awake, Wakefulness};

@@ -6,12 +6,14 @@ use std::sync::Arc;
 use super::addresses::Addresses;
 use super::devices::{Caller, Device, StreamState, check_not_forked};
 use super::error::{Error, Result};
-use crate::allocator::{Allocator, Block, Origin};
+use crate::allocator::{Allocator, Block, Held, Origin};
 use crate::backend::RawStream;
 use crate::backend::cuda::{BareStream, Handle, may_be_capturing, unless_capturing};
+use crate::copy::resize;
 use crate::pool::HostPool;
 use crate::process::check_running;
 use crate::request::{Access, Request};
+use crate::residency::Residency;
 use crate::stats::Allocation;
 use crate::sync::Ordering;
 use crate::sync::unmodelled::{AtomicU64, Mutex, OnceLock};
@@ -37,6 +39,7 @@ pub(super) struct Identity {
     pub start: usize,
     pub len: usize,
     pub id: u64,
+    pub residency: Residency,
 }
 
 /// Every live block of the process.
@@ -56,7 +59,12 @@ impl Blocks {
         Ok(BLOCKS.get_or_init(|| Self { pageable: HostPool::new(), live: Addresses::new() }))
     }
 
-    fn keep(
+    /// The first use of a device opens it.
+    pub(super) fn open(&self, ordinal: usize) -> Result<&'static Device> {
+        Device::get(ordinal, || self.forget_former_devices())
+    }
+
+    pub(super) fn keep(
         &self,
         block: Block<'static>,
         device: Option<&'static Device>,
@@ -120,18 +128,19 @@ impl Blocks {
         unsafe { self.free(address, Some(RawStream::LEGACY)) }
     }
 
-    #[inline]
-    pub(super) fn open(&self, ordinal: usize) -> Result<&'static Device> {
-        Device::get(ordinal, || self.forget_former_devices())
-    }
-
     /// The device block that holds `address`.
     pub(super) fn identify(&self, address: usize) -> Option<Identity> {
         static IDS: AtomicU64 = AtomicU64::new(0);
         let identify = |start, entry: &mut Arc<Entry>| {
             let id = *entry.id.get_or_init(|| IDS.fetch_add(1, Ordering::Relaxed));
             let device = entry.home.and(entry.device)?;
-            Some(Identity { device, start, len: entry.block.len(), id })
+            Some(Identity {
+                device,
+                start,
+                len: entry.block.len(),
+                id,
+                residency: entry.block.residency(),
+            })
         };
         self.live.visit(address, |entry| entry.block.len(), identify)?
     }
@@ -173,7 +182,7 @@ impl Blocks {
     pub fn locate(&self, address: usize) -> Option<Allocation> {
         let len_of = |entry: &Arc<Entry>| match &entry.block.0 {
             Origin::Pooled(held) => held.end() - held.address(),
-            Origin::Bumped { len, .. } => *len,
+            _ => entry.block.len(),
         };
         self.live.visit(address, len_of, |_, entry| entry.block.allocation())
     }
@@ -236,6 +245,24 @@ impl Blocks {
                 Err(error)
             }
         }
+    }
+
+    /// Changes the size of a growable block. Meanwhile no other call knows the block.
+    ///
+    /// # Safety
+    ///
+    /// The stream that allocated it, and those that it is recorded on until its free, are alive.
+    pub unsafe fn resize(&self, address: usize, len: usize) -> Result<()> {
+        let mut entry = self.take(address, true)?;
+        let users = entry.users.get_mut().clone();
+        // SAFETY: the caller's promise.
+        let record = |_| users.iter().try_for_each(|&(user, of)| unsafe { entry.record(of, user) });
+        let outcome = entry.device.map_or(Ok(()), record).and_then(|()| match &mut entry.block.0 {
+            Origin::Pooled(Held::Owned(block)) => Ok(resize(block, len)?),
+            _ => unreachable!("the index owns whole blocks"),
+        });
+        self.live.shard(address).insert(address, Arc::new(entry));
+        outcome
     }
 
     /// Takes a block out of the index, if it is of the kind that the caller says.

@@ -7,6 +7,7 @@ use super::devices::Device;
 use super::error::{Error, Result};
 use super::sharing::{Exporter, Import, IpcHandle, page_at};
 use crate::process::check_running;
+use crate::residency::Residency;
 use crate::sync::unmodelled::Mutex;
 
 static EXPORTER: Exporter = Exporter::new(|address, id| {
@@ -29,6 +30,10 @@ impl Blocks {
     /// Offers other processes the device block that holds `address`, until it is freed.
     pub fn share(&self, address: usize) -> Result<Shared> {
         let block = self.identify(address).ok_or(Error::UnknownPointer(address))?;
+        if !matches!(block.residency, Residency::Device { .. }) {
+            let text = "memory that has overflowed or is asleep cannot be shared";
+            return Err(crate::error::Error::Config(text.into()).into());
+        }
         if block.device.pool.device_store().heap().backing().paging().is_err() {
             let segment = page_at(block.device.context(), address)?;
             return Ok(Shared { handle: None, offset: address - segment.start });

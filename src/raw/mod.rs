@@ -11,6 +11,7 @@ mod error;
 #[cfg(target_os = "linux")]
 mod exchange;
 pub(crate) mod global;
+mod moving;
 mod private;
 mod settings;
 #[cfg(target_os = "linux")]

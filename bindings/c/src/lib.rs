@@ -8,6 +8,7 @@ mod arguments;
 mod figures;
 /// cbindgen:ignore
 mod frameworks;
+mod moving;
 /// cbindgen:ignore
 mod private_pools;
 mod settings;
@@ -50,6 +51,15 @@ unsafe fn record(pointer: *const c_void, stream: Stream, until_free: bool) -> St
         0 => Ok(()),
         // SAFETY: the caller's promise.
         address => Ok(unsafe { Blocks::get()?.record(address, stream.addr(), until_free) }?),
+    })
+}
+
+/// Those of one device, if it has been used, or of all.
+fn stats_of(device: c_int) -> Result<Vec<stratapool::Stats>> {
+    let of = |device: &Device| device.pool.stats();
+    Ok(match device {
+        ALL_DEVICES => Device::opened().map(of).collect(),
+        _ => Device::if_opened(ordinal(device)?)?.into_iter().map(of).collect(),
     })
 }
 
@@ -203,11 +213,7 @@ pub unsafe extern "C" fn stratapool_locate(
 pub unsafe extern "C" fn stratapool_stats(device: c_int, stats: *mut Stats) -> Status {
     boundary(|| {
         let (stats, blocks) = (output(stats, "stats")?, Blocks::get()?);
-        let of = |device: &Device| device.pool.stats();
-        let pools: Vec<_> = match device {
-            ALL_DEVICES => Device::opened().map(of).collect(),
-            _ => Device::if_opened(ordinal(device)?)?.into_iter().map(of).collect(),
-        };
+        let pools = stats_of(device)?;
         let figures = Stats {
             pageable: Usage::total([blocks.pageable.usage()]),
             pinned: Usage::total(pools.iter().map(|pool| pool.pinned)),

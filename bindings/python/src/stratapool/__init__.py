@@ -8,6 +8,7 @@ from . import cupy as cupy
 from . import numba as numba
 from . import torch as torch
 from ._errors import Error, NoGpuError, TooLateError
+from ._moving import Growable, Partition, set_overflow_limit
 from ._native import library as _library
 from ._pool import Allocation, Stats, Usage, library_dir, locate, report, stats, trim
 from ._settings import (
@@ -25,7 +26,9 @@ __version__: str = _library.stratapool_version().decode()
 __all__ = [
     "Allocation",
     "Error",
+    "Growable",
     "NoGpuError",
+    "Partition",
     "Stats",
     "TooLateError",
     "Usage",
@@ -34,6 +37,7 @@ __all__ = [
     "report",
     "reset_peaks",
     "set_device_limit",
+    "set_overflow_limit",
     "set_pinned_limit",
     "set_release_after",
     "set_slack",

@@ -4,13 +4,13 @@ import ctypes
 import operator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from . import _native
 from ._native import check, library
 
-Residency = Literal["pageable", "pinned", "device"]
-_RESIDENCIES: dict[int, Residency] = {1: "pageable", 2: "pinned", 3: "device"}
+Residency = Literal["pageable", "pinned", "device", "overflow", "asleep"]
+_RESIDENCIES: dict[int, Residency] = dict(enumerate(get_args(Residency), 1))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +37,9 @@ class Usage:
     """The limit on reserved bytes, if one is set and the pool has been used."""
 
 
+_NO_USAGE = Usage(**dict.fromkeys(_native.FIGURES, 0), limit_bytes=None)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Stats:
     """What is held of each kind of memory."""
@@ -44,6 +47,8 @@ class Stats:
     device: Usage
     pinned: Usage
     pageable: Usage
+    overflow: Usage = _NO_USAGE
+    """Host memory that stands in for the device's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,10 +72,15 @@ def stats(device: int | None = None) -> Stats:
     """Return the figures of one device's pool, or by default their sums over all devices."""
     if device is not None and not 0 <= operator.index(device) < 2**31:
         raise ValueError(f"bad device {device}: give a device's number, or None for all")
-    raw = _native.Stats()
-    check(library.stratapool_stats(_native.ALL_DEVICES if device is None else device, raw))
+    raw, overflow = _native.Stats(), _native.Usage()
+    which = _native.ALL_DEVICES if device is None else device
+    check(library.stratapool_stats(which, raw))
+    check(library.stratapool_overflow_usage(which, overflow))
     return Stats(
-        device=_usage(raw.device), pinned=_usage(raw.pinned), pageable=_usage(raw.pageable)
+        device=_usage(raw.device),
+        pinned=_usage(raw.pinned),
+        pageable=_usage(raw.pageable),
+        overflow=_usage(overflow),
     )
 
 

@@ -6,7 +6,8 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use stratapool::{Allocation, MemoryReport, Owner, Share};
 
-use super::history::{Account, History, Life, Moment, Refusal};
+use super::history::{Account, History, Life, Mark, Moment, Refusal};
+use crate::job::Job;
 use crate::trace::{self, Residency};
 
 /// As many as the library's report lists.
@@ -23,10 +24,16 @@ pub struct Summary {
     pub peak_live_bytes: usize,
     pub peak_reserved_bytes: usize,
     /// Only the residencies that were used.
-    pub at_peak: BTreeMap<&'static str, AtPeak>,
+    pub at_peak: BTreeMap<&'static str, Holdings>,
     pub at_end: BTreeMap<&'static str, MemoryReport>,
     pub failures: Vec<Failed>,
+    pub at_failures: Vec<AtFailure>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub snapshot: Option<Job>,
     pub warnings: Vec<String>,
+    /// What to tell the user, if the pool refused any request.
+    #[serde(skip)]
+    pub complaint: Option<String>,
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -35,18 +42,30 @@ pub struct When {
     pub seconds: Option<f64>,
 }
 
+/// What was live at one moment.
 #[derive(Serialize)]
-pub struct AtPeak {
+pub struct Holdings {
     #[serde(flatten)]
     pub when: When,
     pub live_bytes: usize,
     pub live_blocks: usize,
     pub reserved_bytes: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pytorch_reserved_bytes: Option<u64>,
     pub by_tag: Vec<Holder>,
     pub by_stream: Vec<Holder>,
     pub by_thread: Vec<Holder>,
     pub by_size: Vec<Holder>,
     pub largest: Vec<Block>,
+}
+
+#[derive(Serialize)]
+pub struct AtFailure {
+    pub residency: &'static str,
+    pub tag: String,
+    pub requested_bytes: u64,
+    #[serde(flatten)]
+    pub holdings: Holdings,
 }
 
 #[derive(Serialize)]
@@ -80,13 +99,17 @@ pub struct Failed {
 
 impl Summary {
     pub fn new(history: &History, read: &trace::Summary) -> Self {
-        let (figures, report) = (history.engine.figures(), history.engine.pool().report());
+        let (figures, mut report) = (history.engine.figures(), history.engine.pool().report());
+        if let Some(snapshot) = &read.snapshot {
+            report.device.residency = stratapool::Residency::Device { ordinal: snapshot.device };
+        }
         let at_end = [
             (Residency::Device, report.device),
             (Residency::Pinned, report.pinned),
             (Residency::Pageable, report.pageable),
         ];
         let is_used = |residency| history.kind(residency).allocations > 0;
+        let at_peak = |residency| Holdings::at(&history.kind(residency).peak, residency, history);
         let mut warnings = read.warnings();
         warnings.extend(history.clock.warning());
         for (names, what) in [(&history.tags, "tags"), (&history.threads, "threads")] {
@@ -104,13 +127,16 @@ impl Summary {
             peak_live_bytes: figures.live.peak,
             peak_reserved_bytes: at_end.iter().map(|(_, end)| end.usage.peak_reserved_bytes).sum(),
             at_peak: (Residency::ALL.into_iter().filter(|&residency| is_used(residency)))
-                .map(|residency| (residency.name(), AtPeak::of(residency, history)))
+                .map(|residency| (residency.name(), at_peak(residency)))
                 .collect(),
             at_end: (at_end.into_iter().filter(|&(residency, _)| is_used(residency)))
                 .map(|(residency, end)| (residency.name(), as_traced(end, residency, history)))
                 .collect(),
             failures: history.refusals.iter().map(|refusal| Failed::of(refusal, history)).collect(),
+            at_failures: AtFailure::all(history),
+            snapshot: Job::of(read, figures),
             warnings,
+            complaint: figures.complaint(read),
         }
     }
 }
@@ -121,10 +147,24 @@ impl From<Moment> for When {
     }
 }
 
-impl AtPeak {
-    fn of(residency: Residency, history: &History) -> Self {
-        let peak = &history.kind(residency).peak;
-        let lives = largest_first(history.live_at_peak(residency));
+impl AtFailure {
+    fn all(history: &History) -> Vec<Self> {
+        let describe = |(refusal, mark): &(Refusal, Mark)| Self {
+            residency: refusal.residency.name(),
+            tag: history.tags.name(refusal.tag).into(),
+            requested_bytes: refusal.size,
+            holdings: Holdings::at(mark, refusal.residency, history),
+        };
+        let mut all: Vec<_> =
+            history.kinds.iter().flat_map(|kind| &kind.failures).map(describe).collect();
+        all.sort_by_key(|failure| failure.holdings.when.event);
+        all
+    }
+}
+
+impl Holdings {
+    fn at(mark: &Mark, residency: Residency, history: &History) -> Self {
+        let lives = largest_first(history.live_at(mark, residency));
         let tag = |tag| history.tags.name(tag).to_owned();
         let thread = |thread| history.threads.name(thread).to_owned();
         let describe = |life: &&Life| Block {
@@ -137,10 +177,11 @@ impl AtPeak {
             freed: life.freed.map(When::from),
         };
         Self {
-            when: peak.at.into(),
-            live_bytes: peak.live,
+            when: mark.at.into(),
+            live_bytes: mark.live,
             live_blocks: lives.len(),
-            reserved_bytes: peak.reserved,
+            reserved_bytes: mark.reserved,
+            pytorch_reserved_bytes: mark.traced_reserved,
             by_tag: holders(&lives, |life| life.tag, tag),
             by_stream: holders(&lives, |life| life.stream, |stream| history.stream_name(stream)),
             by_thread: holders(&lives, |life| life.thread, thread),
@@ -207,6 +248,7 @@ fn as_traced(mut report: MemoryReport, residency: Residency, history: &History) 
     let describe = |life: &Life| -> Option<Allocation> {
         let mut allocation = history.engine.block(life.slot)?.allocation();
         allocation.address = life.pointer;
+        allocation.residency = report.residency;
         if let Owner::Stream(handle) = &mut allocation.owner {
             *handle = history.streams[life.stream];
         }
