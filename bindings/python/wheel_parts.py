@@ -1,5 +1,6 @@
 """A few files out of a large wheel, read from pip's index by HTTP range requests."""
 
+import http.client
 import io
 import json
 import os
@@ -26,7 +27,7 @@ TORCH_VERSIONS = ("2.11.0", "2.15.0", "2.16.0")
 CUDA_HEADERS = ("nvidia-cuda-runtime==13.0.96", "nvidia-cuda-crt==13.0.88")
 
 # An index that is out of reach, lacks the wheel, or serves only whole files.
-UNAVAILABLE = (OSError, subprocess.SubprocessError, zipfile.BadZipFile)
+UNAVAILABLE = (OSError, http.client.HTTPException, subprocess.SubprocessError, zipfile.BadZipFile)
 
 
 class RemoteFile(io.RawIOBase):

@@ -16,7 +16,7 @@ CASES = "late streams graphs checkpoints running_out segments fixed_segments pin
 HOME = stratapool.library_dir()
 
 
-@pytest.fixture(scope="module", params=[VERSIONS[0], VERSIONS[-1]])
+@pytest.fixture(scope="module", params=VERSIONS)
 def caller(request, sim_driver_dir, tmp_path_factory) -> tuple[Path, str]:
     """The program, and where its libraries are."""
     torch, includes = PARTS["torch"](request.param), PARTS["cuda_includes"]()

@@ -146,7 +146,7 @@ def test_a_child_forked_before_any_use_starts_afresh():
 @isolated()
 def test_a_missing_driver_is_an_error():
     assert refusal("device", 1, 0, None) == refusal("pinned", 1, 0) == NO_DRIVER
-    for framework in (stratapool.torch, stratapool.cupy):
+    for framework in (stratapool.torch, stratapool.cupy, stratapool.numba):
         with pytest.raises(stratapool.NoGpuError, match="libcuda.so.1.*Install NVIDIA's driver"):
             framework.install()
     assert stratapool.stats(0).device.reserved_bytes == 0

@@ -5,6 +5,7 @@
 #include <c10/cuda/CUDAGuard.h>
 #include <cuda.h>
 #include <sys/wait.h>
+#include <torch/headeronly/version.h>
 #include <unistd.h>
 
 #include <cassert>
@@ -134,6 +135,9 @@ static void graphs() {
     releasePool(0, POOL);
     emptyCache();
     assert(snapshot(POOL).segments.size() == 1);
+#if TORCH_VERSION_MINOR >= 13
+    assert(getDeviceStats(0).reserved_bytes_by_private_pools.at(POOL)[0].current == 2 * MIB);
+#endif
     output.clear();
     emptyCache();
     assert(reserved() == 0);

@@ -33,6 +33,7 @@ class Ledger {
             Place chunk = block.place();
             chunk.size = new_chunk;
             device.segments.add_chunk(chunk, block.context, history_);
+            count_chunk(chunk, +1);
         }
         const int64_t before = device.stats.reserved_bytes[ALL].current;
         observe(block.device, history_.is_wanted(), block.context);
@@ -77,7 +78,7 @@ class Ledger {
 
     void remove_chunk(DeviceIndex device, void *chunk) {
         const std::lock_guard lock(mutex_);
-        devices_[device].segments.remove_chunk(size_t(chunk), history_);
+        count_chunk(devices_[device].segments.remove_chunk(size_t(chunk), history_), -1);
     }
 
     Context gather(RecordContext level) const { return history_.gather(level); }
@@ -158,6 +159,15 @@ class Ledger {
         c10::reportMemoryUsageToProfiler(
             block.pointer, sign * int64_t(size), stats.allocated_bytes[ALL].current,
             stats.reserved_bytes[ALL].current, c10::Device(c10::kCUDA, block.device));
+    }
+
+    void count_chunk([[maybe_unused]] const Place &chunk, [[maybe_unused]] int sign) {
+#if TORCH_SINCE(2, 13)
+        if (chunk.pool == NO_POOL) return;
+        auto &bytes = devices_[chunk.device].stats.reserved_bytes_by_private_pools[chunk.pool];
+        for (const int kind : {ALL, LARGE})
+            move_to(bytes[kind], bytes[kind].current + sign * chunk.size);
+#endif
     }
 
     static void fill(SegmentInfo &segment, const std::map<size_t, const Block *> &blocks) {

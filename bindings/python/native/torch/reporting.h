@@ -21,6 +21,11 @@ class Reporting : public Forwarding {
                 }
             }
             for (const auto counter : COUNTERS) sum.*counter += own.*counter;
+#if TORCH_SINCE(2, 13)
+            for (const auto &[pool, bytes] : own.reserved_bytes_by_private_pools) {
+                sum.reserved_bytes_by_private_pools[pool] = bytes;
+            }
+#endif
         });
         return sum;
     }
@@ -130,6 +135,11 @@ class Reporting : public Forwarding {
             for (const auto array : ARRAYS) {
                 for (Stat &stat : stats.*array) (stat.*how)();
             }
+#if TORCH_SINCE(2, 13)
+            for (auto &[_, bytes] : stats.reserved_bytes_by_private_pools) {
+                for (Stat &stat : bytes) (stat.*how)();
+            }
+#endif
         });
     }
 

@@ -35,10 +35,11 @@ class Segments {
         history.note(TraceEntry::SEGMENT_ALLOC, place, context);
     }
 
-    void remove_chunk(size_t address, History &history) {
+    Place remove_chunk(size_t address, History &history) {
         const Chunk chunk = chunks_.extract(address).mapped();
         history.note(TraceEntry::SEGMENT_FREE, chunk.place, chunk.context);
         on_chunks_changed(chunk.place.device, nullptr, history);
+        return chunk.place;
     }
 
     // Reads the runs again, if the pool's count of `changes` has moved.

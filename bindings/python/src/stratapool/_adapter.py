@@ -40,7 +40,7 @@ def build(
         with tempfile.TemporaryDirectory(dir=output.parent) as scratch:
             stub, built = Path(scratch, _LINKED), Path(scratch, output.name)
             _run(*compiler, "-xc++", os.devnull, f"-Wl,-soname,{_LINKED}", "-o", stub)
-            inputs = [sources / "torch" / "adapter.cpp", "-Wl,--no-as-needed", stub, library]
+            inputs = (sources / "torch" / "adapter.cpp", "-Wl,--no-as-needed", stub, library)
             _run(*compiler, *options, *headers, *inputs, "-o", built)
             built.replace(output)
     except OSError as error:
