@@ -7,9 +7,10 @@ The two take turns in one process, since processes differ by more than the alloc
 import argparse
 import ctypes
 import gc
+import itertools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cupy
@@ -39,9 +40,10 @@ def repeated(call: Callable[[], object]) -> Callable[[], int]:
     return lambda: sum(call() is not None for _ in range(200))
 
 
-def model(name: str) -> Callable[[], int]:
-    one_pass = workloads.start(name)
-    return lambda: sum(1 for _ in one_pass())
+def model(start: Callable[[], workloads.Pass], steps: int) -> Callable[[], int]:
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    one_pass = start()
+    return lambda: sum(1 for _ in itertools.islice(one_pass(), steps))
 
 
 def on(stream: Any, run: Callable[[], int]) -> Callable[[], int]:
@@ -63,8 +65,9 @@ def rows() -> dict[str, Callable[[], Callable[[], int]]]:
         "cupy.empty": lambda: cupy_empty,
         "cupy x + 1": lambda: cupy_add,
         "cupy x + 1, side stream": lambda: on(cupy.cuda.Stream(), cupy_add),
-        "gpt2-train": lambda: model("gpt2-train"),
-        "llama-decode": lambda: model("llama-decode"),
+        # Few layers and short batches, so that the time is mostly the host's.
+        "training": lambda: model(lambda: workloads.gpt2_train([130, 480, 260, 70], layers=4), 4),
+        "generate": lambda: model(workloads.llama_decode, 1),
     }
 
 
@@ -76,27 +79,32 @@ def microseconds(run: Callable[[], int]) -> float:
     return (time.perf_counter() - start) * 1e6 / steps
 
 
-def compare(run: Callable[[], int], switch: Callable[[bool], None], seconds: float) -> str:
-    """Return the median times, and the median and the range of the ratios within a round."""
-    times: dict[bool, list[float]] = {False: [], True: []}
-    for pooled in times:
+def compare(
+    run: Callable[[], int], switch: Callable[[bool], None]
+) -> Iterator[tuple[float, float]]:
+    """Yield the times of each round, on the own pool and on stratapool."""
+    for pooled in (False, True):
         switch(pooled)
         run()
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        for pooled in (False, True) if len(times[True]) % 2 else (True, False):
+    for order in itertools.cycle([(False, True), (True, False)]):
+        times = {}
+        for pooled in order:
             switch(pooled)
-            times[pooled].append(microseconds(run))
-    ratios = sorted(ours / theirs for theirs, ours in zip(*times.values(), strict=True))
-    theirs, ours, ratio = map(statistics.median, (*times.values(), ratios))
-    middle = f"{ratios[len(ratios) // 4]:.3f} to {ratios[len(ratios) * 3 // 4]:.3f}"
-    return f"{theirs:.2f} | {ours:.2f} | {ratio:.3f} | {middle} | {len(ratios)}"
+            times[pooled] = microseconds(run)
+        yield times[False], times[True]
+
+
+def summary(rounds: list[tuple[float, float]]) -> str:
+    """Return the median times, and the median and the quartiles of the rounds' ratios."""
+    theirs, ours = map(statistics.median, zip(*rounds, strict=True))
+    low, ratio, high = statistics.quantiles([b / a for a, b in rounds], method="inclusive")
+    return f"{theirs:.2f} | {ours:.2f} | {ratio:.3f} | {low:.3f} to {high:.3f} | {len(rounds)}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="?", default="", help="a part of the rows' names")
-    parser.add_argument("--seconds", type=float, default=10, help="for each row")
+    parser.add_argument("--rounds", type=int, default=50, help="for each row")
     options = parser.parse_args()
     switch = install()
     gc.freeze()
@@ -104,7 +112,8 @@ def main() -> None:
     print("| --- " * 6 + "|")
     for name, make in rows().items():
         if options.only in name:
-            print(f"| `{name}` | {compare(make(), switch, options.seconds)} |", flush=True)
+            rounds = list(itertools.islice(compare(make(), switch), options.rounds))
+            print(f"| `{name}` | {summary(rounds)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -6,20 +6,16 @@ from isolation import MIB, isolated
 
 
 @isolated(NUMBA_CUDA_MEMORY_MANAGER="stratapool.numba")
-def test_a_kernel_runs_on_the_pools_memory():
+def test_a_view_keeps_its_block():
     import numpy
     from numba import cuda
-
-    @cuda.jit
-    def double(array):
-        array[cuda.grid(1)] *= 2
 
     stream = cuda.stream()
     view = cuda.to_device(numpy.arange(1024.0), stream)[512:]
     assert stratapool.locate(view.__cuda_array_interface__["data"][0]).requested_bytes == 8192
-    double[2, 256, stream](view)
+    view[:256].copy_to_device(view[256:], stream)
     stream.synchronize()
-    assert view.copy_to_host().tolist() == list(range(1024, 2048, 2))
+    assert view.copy_to_host().tolist() == list(range(768, 1024)) * 2
 
 
 @isolated(STRATAPOOL_DEVICE_LIMIT="64MiB")

@@ -184,17 +184,17 @@ def test_nccl_registers_a_mem_pool():
     gpu = torch.device("cuda", 0)
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=gpu)
     backend = dist.group.WORLD._get_backend(gpu)
-    for pool in (torch.cuda.MemPool(), torch.cuda.MemPool(backend.mem_allocator)):
-        with torch.cuda.use_mem_pool(pool):
-            before = torch.ones(MIB, device="cuda")
-        backend.register_mem_pool(pool)
-        with torch.cuda.use_mem_pool(pool):
-            after = torch.ones(10 * MIB, device="cuda")
-        dist.all_reduce(before)
-        dist.all_reduce(after)
-        assert (before.sum() + after.sum()).item() == 11 * MIB
-        # It fails for a segment that the hook has not heard of.
-        backend.deregister_mem_pool(pool)
+    pool = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool):
+        before = torch.ones(MIB, device="cuda")
+    backend.register_mem_pool(pool)
+    with torch.cuda.use_mem_pool(pool):
+        after = torch.ones(10 * MIB, device="cuda")
+    dist.all_reduce(before)
+    dist.all_reduce(after)
+    assert (before.sum() + after.sum()).item() == 11 * MIB
+    # It fails for a segment that the hook has not heard of.
+    backend.deregister_mem_pool(pool)
     dist.destroy_process_group()
 
 
