@@ -79,7 +79,8 @@ impl<'a, T, B: Backend> DeviceArray<'a, T, B> {
     }
 
     /// Changes the length of a [growable](crate::DeviceAllocator::growable) buffer. Its address stays, and new
-    /// values are zeroed on its home stream. It copies nothing, and does not wait for the GPU.
+    /// values are zeroed on its home stream. It copies nothing, and does not wait for the GPU, unless the pool ran out
+    /// of memory after a shrink and took pages on which work is still queued.
     ///
     /// The pages that a shrink frees are reused after the work that is queued on the buffer. They stay with
     /// the buffer while a graph that has used it exists.

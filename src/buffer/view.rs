@@ -111,7 +111,8 @@ impl<'a> Span<'a> {
 /// ```
 ///
 /// Where a function that takes `&DeviceView` is given a whole buffer, the parts that it makes share the
-/// ownership of the memory, which is freed when the last of them and the buffer have dropped.
+/// ownership of the memory, which is freed when the last of them and the buffer have dropped. Such a part
+/// does not keep the buffer from being written. The pool refuses a copy of its own that would meet such a write.
 pub struct DeviceView<'a, T, B = Cuda> {
     pub(crate) span: Span<'a>,
     pub(super) len: usize,

@@ -3,7 +3,9 @@
 
 use crate::backend::{Driver, RawStream};
 use crate::error::Result;
-use crate::order::{Awake, Destination, Intent, Part, SlotNumber, Timeline, Tracking, Use, Uses};
+use crate::order::{
+    Awake, Destination, Intent, Part, SlotNumber, Timeline, Tracking, UnderWay, Use, Uses,
+};
 use crate::store::RawBlock;
 
 /// A block whose stream has been made to wait for its conflicting uses.
@@ -13,6 +15,7 @@ struct Prepared<'a> {
     next: Use<'a>,
     replaced: Option<SlotNumber>,
     _awake: Option<Awake>,
+    _under_way: Option<UnderWay<'a>>,
 }
 
 /// Queues `work` after the conflicting uses of `blocks`, and notes it as a use of each.
@@ -26,13 +29,11 @@ pub(crate) fn queue_fenced<const N: usize>(
     for (place, (block, intent, part)) in tracked.iter_mut().zip(blocks.into_iter().flatten()) {
         let next = Use { stream, intent, part, tracking: Tracking::Promised };
         let _awake = block.stay_awake(intent)?;
-        *place = block.tracked_uses()?.map(|uses| Prepared {
-            block,
-            uses,
-            next,
-            replaced: None,
-            _awake,
-        });
+        let Some(uses) = block.tracked_uses()? else { continue };
+        let may_have_alias =
+            block.home().is_some() && matches!(intent, Intent::Read | Intent::Write);
+        let _under_way = may_have_alias.then(|| uses.claim(part, intent)).transpose()?;
+        *place = Some(Prepared { block, uses, next, replaced: None, _awake, _under_way });
     }
     if tracked.iter().all(Option::is_none) {
         return work();

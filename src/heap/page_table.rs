@@ -313,7 +313,12 @@ impl PageTable {
 
     /// Repeats the grants of access, for a new peer.
     pub(super) fn reopen(&self, supply: &Supply) -> Result<()> {
-        self.mapped.keys().try_for_each(|page| supply.source.open(page.start, page.len))
+        let waking =
+            self.asleep.iter().filter(|(_, page)| page.is_some()).map(|(extent, _)| extent);
+        self.mapped
+            .keys()
+            .chain(waking)
+            .try_for_each(|page| supply.source.open(page.start, page.len))
     }
 
     /// Gives the address space back, if nothing is mapped in it.

@@ -39,14 +39,22 @@ fn try_guard<'a>(
     Ok(unsafe { &*std::ptr::from_ref(Tracker::of(&fence)?) }.guard(stream))
 }
 
-fn guard<'a>(
-    (block, part): (&'a RawBlock, Part),
+/// The address of a span of `block`, and its guard. cudarc goes on after a failure, so a span that is asleep
+/// has the null address, which the driver refuses.
+fn pointer<'a>(
+    block: &'a RawBlock,
+    span: &Span,
     stream: &'a CudaStream,
     intent: Intent,
-) -> SyncOnDrop<'a> {
-    try_guard((block, part), stream, intent)
-        .map_err(|error| defer(error, block, stream))
-        .unwrap_or(NO_GUARD)
+) -> (CUdeviceptr, SyncOnDrop<'a>) {
+    match try_guard((block, span.part()), stream, intent) {
+        Ok(guard) => (span.address, guard),
+        Err(error) => {
+            let address = if error == Error::Asleep { 0 } else { span.address };
+            defer(error, block, stream);
+            (address, NO_GUARD)
+        }
+    }
 }
 
 /// The address of a span that borrows its block, and a guard that outlasts the span.
@@ -58,7 +66,7 @@ fn lent_pointer<'a>(
     let Held::Lent(block) = span.block else {
         panic!("the address would outlive its memory: call `as_view` or `as_view_mut` first")
     };
-    (span.address, guard((block, span.part()), stream, intent))
+    pointer(block, span, stream, intent)
 }
 
 /// What a copy into read-only memory gets: no values, and an error in cudarc's next call.
@@ -133,7 +141,7 @@ impl<T> DeviceSlice<T> for DeviceView<'_, T> {
 
 impl<T> DevicePtr<T> for DeviceView<'_, T> {
     fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        (self.address(), guard((&self.span.block, self.span.part()), stream, Intent::Read))
+        pointer(&self.span.block, &self.span, stream, Intent::Read)
     }
 }
 
@@ -156,7 +164,7 @@ impl<T> DevicePtr<T> for DeviceArray<'_, T> {
 impl<T> DevicePtrMut<T> for DeviceArray<'_, T> {
     fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
         let intent = self.view.span.write_intent();
-        (self.address(), guard((&self.span.block, self.span.part()), stream, intent))
+        pointer(&self.span.block, &self.span, stream, intent)
     }
 }
 

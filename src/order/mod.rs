@@ -25,6 +25,6 @@ pub(crate) use part::Part;
 pub(crate) use stream::Need;
 pub(crate) use timeline::{CLEAN, Cover, GRAPH_ONLY, Timeline};
 pub(crate) use timelines::Timelines;
-pub(crate) use uses::{Intent, SlotNumber, Tracking, Use, Uses};
+pub(crate) use uses::{Intent, SlotNumber, Tracking, UnderWay, Use, Uses};
 pub(crate) use wait::Wait;
 pub(crate) use wakefulness::{Awake, Wakefulness};

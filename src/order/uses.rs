@@ -118,6 +118,8 @@ enum Mark {
 struct State {
     slots: Vec<Slot>,
     noted: u64,
+    /// The pool's own copies that are being queued right now.
+    under_way: Vec<(Part, Intent)>,
     graphs: Vec<Arc<Graph>>,
     /// The stamp with which the block's last owner freed it, until a slot covers that work too.
     inherited: u64,
@@ -129,6 +131,17 @@ struct State {
 
 /// Orders the uses of a block across streams: a read after writes, a write after everything.
 pub(crate) struct Uses(Mutex<State>);
+
+/// One of the pool's own copies is being queued, until this drops.
+pub(crate) struct UnderWay<'a>(&'a Uses, (Part, Intent));
+
+impl Drop for UnderWay<'_> {
+    fn drop(&mut self) {
+        let under_way = &mut self.0.0.lock().under_way;
+        let place = under_way.iter().position(|&other| other == self.1);
+        under_way.swap_remove(place.expect("it was added"));
+    }
+}
 
 impl Uses {
     pub(crate) fn new(inherited: u64) -> Self {
@@ -169,6 +182,18 @@ impl Uses {
         let slot = state.note(home, &next, capture, replaced, mark);
         slot.stream_id = stream_id.filter(|_| slot.part == next.part);
         Ok(fence)
+    }
+
+    /// Refuses a use that conflicts with one which is still being queued, since nothing would order the two. The
+    /// borrow checker rules that out, except for a view that was cut from a `&DeviceView` of a writable array.
+    pub(crate) fn claim(&self, part: Part, intent: Intent) -> Result<UnderWay<'_>> {
+        let under_way = &mut self.0.lock().under_way;
+        if under_way.iter().any(|&(other, its)| other.overlaps(part) && its.conflicts_with(intent))
+        {
+            return Err(Error::Unsupported("the same bytes cannot be read and written at once"));
+        }
+        under_way.push((part, intent));
+        Ok(UnderWay(self, (part, intent)))
     }
 
     /// The first half of a [promised](Tracking::Promised) use: it only makes the stream wait. Returns

@@ -91,7 +91,8 @@ impl<B: Backend> Partition<B> {
     /// graph scratch included. It first waits for all the device's queued work.
     ///
     /// Until [`wake`](Self::wake), to allocate in it or to use one of its buffers fails with [`Error::Asleep`].
-    /// The pool cannot see a graph's launch or a bare address: **launch none on it from this call on**.
+    /// The pool cannot stop work on an address that it has given out already. So **from this call on, launch no
+    /// graph on it, and use no address, `cuda_view` or launch argument that was taken before**, on any thread.
     ///
     /// ```
     /// use stratapool::prelude::*;
@@ -117,7 +118,8 @@ impl<B: Backend> Partition<B> {
         self.pool.inner.device.sleep(self.id, Contents::Kept, &|len| self.new_backup(len))
     }
 
-    /// As [`sleep`](Self::sleep), but it keeps no copy: the buffers wake as zeros.
+    /// As [`sleep`](Self::sleep), but it keeps no copy: the buffers wake as zeros, apart from any
+    /// in the [overflow](crate::Builder::overflow_limit).
     ///
     /// # Errors
     ///

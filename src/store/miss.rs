@@ -7,7 +7,7 @@ use super::gather::{Gather, Gathered, Reach};
 use super::patience::Patience;
 use super::tiers::Tiers;
 use super::{lease, overtake, reclaim, snapshot, trim};
-use crate::backend::about_to_poll;
+use crate::backend::{Fence, about_to_poll};
 use crate::cache::{BlockSpec, Cache, Pick};
 use crate::error::{Error, Result};
 use crate::heap::{Area, Backing, Wanted, Zone};
@@ -27,6 +27,7 @@ pub(super) struct Miss<'a> {
     /// Whether some memory was waiting for queued work or a graph, when a step last asked.
     is_work_queued: bool,
     has_trimmed_neighbours: bool,
+    has_awaited_addresses: bool,
 }
 
 impl<'a> Miss<'a> {
@@ -42,6 +43,7 @@ impl<'a> Miss<'a> {
             at: None,
             is_work_queued: false,
             has_trimmed_neighbours: false,
+            has_awaited_addresses: false,
         }
     }
 
@@ -50,6 +52,10 @@ impl<'a> Miss<'a> {
         loop {
             self.check_size()?;
             patience.await_turn();
+            // A partition that is falling asleep waits for this request to end.
+            if patience.has_waited() && self.cache.lock().is_asleep() {
+                return Err(Error::Asleep);
+            }
             let _polling = patience.has_waited().then(about_to_poll);
             if let Some(placed) = self.take_idle_memory() {
                 return Ok(placed);
@@ -63,6 +69,11 @@ impl<'a> Miss<'a> {
             }
             if let Some(memory) = self.grow(&mut backing)? {
                 return Ok(self.adopt(memory));
+            }
+            if let fences @ [_, ..] = &*self.work_on_its_addresses(&backing) {
+                drop(backing);
+                fences.iter().try_for_each(|fence| fence.wait())?;
+                continue;
             }
             // The limit or the driver allows no more: the request is under pressure.
             if let Some(memory) = self.take_from_all_caches(&mut backing, usize::MAX)? {
@@ -229,6 +240,15 @@ impl<'a> Miss<'a> {
         gather.run(backing)
     }
 
+    /// Pressure may have moved the pages after a growable block while work was queued on them. Their addresses
+    /// cannot be mapped again until it has run. This gives those fences once.
+    fn work_on_its_addresses(&mut self, backing: &Backing) -> Vec<Fence> {
+        let at = self.at.filter(|_| !self.has_awaited_addresses);
+        let fences = at.map_or_else(Vec::new, |at| backing.fences_in(at..at + self.spec.len));
+        self.has_awaited_addresses |= !fences.is_empty();
+        fences
+    }
+
     /// Idle memory wherever it is, moving pages if it is not in one piece, with no more than `most` reserved.
     /// Last come what other streams have freed but may still be using, and pending blocks. For those this
     /// stream then waits on the GPU.
@@ -243,9 +263,6 @@ impl<'a> Miss<'a> {
         let obstacles = self.tiers.obstacles(self.cache);
         if !obstacles.will_yield_to_work(self.spec.len, backing.ceiling().min(most)) {
             return Ok(None);
-        }
-        if let Some(at) = self.at.filter(|_| most == usize::MAX) {
-            backing.fences_in(at..at + self.spec.len).iter().try_for_each(|fence| fence.wait())?;
         }
         let gather = |reach| Gather { wished: most, most, ..self.gather(reach) };
         for reach in [Reach::Pages, Reach::Own, Reach::Completed, Reach::Everyone] {

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 use super::tiers::Tiers;
+use crate::backend::StreamKind;
 use crate::cache::{Cache, IdleRange, PendingBlock};
 use crate::error::Result;
 use crate::heap::Backing;
@@ -51,7 +52,8 @@ pub(super) fn pending(tiers: &Tiers, _: &Backing, asking: &Cache, count: usize) 
 
 /// Whether this thread can make a stream wait that the caller did not name.
 fn can_be_held_back(home: &Home) -> bool {
-    let is_reachable = !home.timeline.eager && !home.stream.is_another_threads();
+    let is_held = matches!(home.stream.kind, StreamKind::Kept | StreamKind::PerThread);
+    let is_reachable = is_held && !home.stream.is_another_threads();
     is_reachable && home.graph.is_none() && !home.is_asleep()
 }
 

@@ -49,19 +49,27 @@ impl<'a> Move<'a> {
 
     pub(super) fn sleep(&self, contents: Contents, new_backup: NewBackup) -> Result<()> {
         let mut state = self.partition.slumber.lock();
-        let needs_backups = contents == Contents::Kept || self.has_guards();
-        let (slumber, to_copy) = match &mut *state {
-            Some(slumber) => (slumber, Vec::new()),
-            None => {
-                let slumber = self.fall_asleep(needs_backups.then_some(new_backup))?;
-                let to_copy = slumber.backups.keys().copied().collect();
-                (state.insert(slumber), to_copy)
-            }
-        };
-        slumber.is_discarded |= contents == Contents::Discarded;
-        if !needs_backups {
-            slumber.backups.clear();
+        let was_asleep = state.is_some();
+        if !was_asleep {
+            self.fall_asleep()?;
         }
+        let slumber = state.get_or_insert_default();
+        let is_discarded = slumber.is_discarded || contents == Contents::Discarded;
+        let mut to_copy = Vec::new();
+        if is_discarded && !self.has_guards() {
+            slumber.backups.clear();
+        } else {
+            match self.add_backups(slumber, new_backup) {
+                Ok(pages) => to_copy = pages,
+                Err(error) if was_asleep => return Err(error),
+                Err(error) => {
+                    self.rouse(&mut state);
+                    return Err(error);
+                }
+            }
+        }
+        slumber.is_discarded = is_discarded;
+        (!was_asleep).then(|| self.tell_all());
         self.copy_out(slumber, &to_copy).and(self.evict_all(slumber))
     }
 
@@ -73,8 +81,8 @@ impl<'a> Move<'a> {
             .is_some_and(|it| matches!(it.placement(), Placement::Guarded(_)))
     }
 
-    /// Takes the partition out of use, and gets room for its backups. After a failure it is awake.
-    fn fall_asleep(&self, new_backup: Option<NewBackup>) -> Result<Slumber> {
+    /// Takes the partition out of use. Its pages still have their memory. After a failure it is awake.
+    fn fall_asleep(&self) -> Result<()> {
         let (tiers @ Tiers { heap, .. }, id) = (self.tiers, self.partition.id);
         // The first pass records the fences, which the second finds passed.
         reclaim::partition(tiers, &heap.backing(), id);
@@ -84,23 +92,26 @@ impl<'a> Move<'a> {
         reclaim::partition(tiers, &backing, id);
         backing.put_to_sleep(id);
         backing.forget_idle_sleepers(id);
-        let pages = backing.sleeping_pages(id);
-        drop(backing);
+        Ok(())
+    }
 
-        let backups = new_backup
-            .iter()
-            .flat_map(|new| pages.iter().map(|it| Ok((it.extent, new(it.extent.len)?))));
-        match backups.collect::<Result<_>>() {
-            Ok(backups) => {
-                self.tell_all();
-                Ok(Slumber { backups, is_discarded: false })
-            }
-            Err(error) => {
-                heap.backing().wake(id);
-                self.partition.wakefulness.wake();
-                Err(error.for_request_of(pages.iter().map(|page| page.extent.len).sum()))
-            }
-        }
+    /// Puts the partition back in use. Its pages have their memory and their contents.
+    fn rouse(&self, state: &mut Option<Slumber>) {
+        self.tiers.heap.backing().wake(self.partition.id);
+        *state = None;
+        self.partition.wakefulness.wake();
+    }
+
+    /// Gets room for the backups of all the pages that lack one, or of none. Returns those pages.
+    fn add_backups(&self, slumber: &mut Slumber, new_backup: NewBackup) -> Result<Vec<Extent>> {
+        let all = self.tiers.heap.backing().sleeping_pages(self.partition.id).into_iter();
+        let lacking = all.filter(|it| it.has_memory && !slumber.backups.contains_key(&it.extent));
+        let pages: Vec<_> = lacking.map(|page| page.extent).collect();
+        let backups: Result<Vec<_>> = pages.iter().map(|page| new_backup(page.len)).collect();
+        let backups = backups
+            .map_err(|error| error.for_request_of(pages.iter().map(|page| page.len).sum()))?;
+        slumber.backups.extend(pages.iter().copied().zip(backups));
+        Ok(pages)
     }
 
     /// Copies pages to their backups, and evicts each. One that is not copied loses its backup, and stays.
@@ -161,9 +172,7 @@ impl<'a> Move<'a> {
             Err(Error::OutOfMemory(_)) => self.refill(slumber, |_| self.take_all_idle_memory()),
             outcome => outcome,
         }?;
-        heap.backing().wake(id);
-        *state = None;
-        self.partition.wakefulness.wake();
+        self.rouse(&mut state);
         self.tell_all();
         Ok(())
     }

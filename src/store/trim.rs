@@ -51,6 +51,14 @@ fn pass(tiers: &Tiers, backing: &mut Backing, target: usize, need: Need) -> Resu
     let _polling = about_to_poll();
     let is_waiting = reclaim::all(tiers, backing, need);
     tiers.caches.retire(|_| true);
+    forget_idle_sleepers(tiers, backing);
+    let is_closing = tiers.is_closing.load(Ordering::Relaxed);
+    let trimmed = if is_closing { backing.release_idle() } else { backing.trim_to(target) };
+    trimmed.and(is_waiting)
+}
+
+/// Drops the copies of the sleeping pages that have been freed, unless their partition is on the move.
+fn forget_idle_sleepers(tiers: &Tiers, backing: &mut Backing) {
     for partition in tiers.partitions.asleep() {
         if let Some(Some(slumber)) = partition.slumber.try_lock().as_deref_mut() {
             backing
@@ -59,9 +67,6 @@ fn pass(tiers: &Tiers, backing: &mut Backing, target: usize, need: Need) -> Resu
                 .for_each(|page| _ = slumber.backups.remove(page));
         }
     }
-    let is_closing = tiers.is_closing.load(Ordering::Relaxed);
-    let trimmed = if is_closing { backing.release_idle() } else { backing.trim_to(target) };
-    trimmed.and(is_waiting)
 }
 
 /// The old limit stays unless the heap can get down to the new one.
@@ -93,6 +98,7 @@ pub(super) fn stale(tiers: &Tiers) -> Result<()> {
     let (mut backing, _polling) = (tiers.heap.backing(), about_to_poll());
     tiers.caches.iter().for_each(|cache| _ = age(tiers, cache));
     tiers.caches.retire(|cache| cache.home().is_some_and(|home| home.is_abandoned()));
+    forget_idle_sleepers(tiers, &mut backing);
     let stale = tiers.heap.free_list().stale_bytes();
     let trimmed = backing.trim_by(stale);
     tiers.heap.free_list().restart_clock();

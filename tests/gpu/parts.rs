@@ -92,3 +92,16 @@ fn a_function_returns_the_address_of_a_part_with_its_guard() {
     let of_an_owner = std::panic::AssertUnwindSafe(|| values.view_ptr(&a).0);
     assert!(std::panic::catch_unwind(of_an_owner).is_err());
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn cudarc_copies_nothing_from_a_sleeping_buffer() {
+    let rig = Gpu::start(HeapMode::Pages);
+    let (part, stream) = (rig.pool().partition("model"), rig.stream());
+    let weights = part.device(&stream).copy_of(&[1_u32, 2]).unwrap();
+    part.sleep().unwrap();
+    assert_eq!(cudarc::driver::DevicePtr::device_ptr(&weights, &stream).0, 0);
+    assert!(stream.context().check_err().is_err());
+    part.wake().unwrap();
+    assert_eq!(stream.clone_dtoh(&weights).unwrap(), [1, 2]);
+}

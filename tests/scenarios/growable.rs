@@ -158,3 +158,27 @@ fn only_a_whole_growable_buffer_outside_a_capture_is_resized<R: Rig>(rig: &R) {
     let segments = rig.build(rig.builder().heap_mode(HeapMode::Segments));
     assert!(is_refused(segments.device(&a).growable::<u8>(1).map(drop)));
 }
+
+#[test]
+fn a_growth_that_has_to_wait_holds_up_no_other_request() {
+    let rig = Simulated::start(HeapMode::Pages);
+    let (pool, a) = (limited(&rig, 16 * MIB), rig.stream());
+    let mut values = pool.device(&a).growable::<u32>(8 * PAGE).unwrap();
+    values.resize(8 * PAGE).unwrap();
+    let hold = rig.hold(&a);
+    values.resize(PAGE).unwrap();
+    drop(pool.device(&a).zeros::<u32>(7 * PAGE).unwrap());
+
+    let (began, begun) = std::sync::mpsc::channel();
+    rig.sim.intercept(move |call| {
+        (call == Call::WaitOnHost).then(|| began.send(()));
+        Ok(())
+    });
+    std::thread::scope(|scope| {
+        let growth = scope.spawn(|| values.resize(4 * PAGE));
+        begun.recv().unwrap();
+        pool.trim().unwrap();
+        drop(hold);
+        growth.join().unwrap().unwrap();
+    });
+}

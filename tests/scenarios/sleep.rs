@@ -1,6 +1,9 @@
 //! Partitions that give their memory back, and get it again at the same addresses.
 
+use std::time::Duration;
+
 use stratapool::prelude::*;
+use stratapool::{Call, SimFault};
 
 use crate::common::*;
 use crate::on_every_rig;
@@ -187,6 +190,49 @@ fn copies_that_race_with_it_are_whole_or_refused<R: Rig>(rig: &R) {
 fn segments_cannot_sleep<R: Rig>(rig: &R) {
     let part = rig.build(rig.builder().heap_mode(HeapMode::Segments)).partition("model");
     assert!(part.sleep().unwrap_err().to_string().contains("segments"));
+}
+
+#[test]
+fn a_sleep_that_the_driver_cut_short_can_be_finished() {
+    let rig = Simulated::start(HeapMode::Pages);
+    let (pool, a) = (rig.pool(), rig.stream());
+    let part = pool.partition("model");
+    let weights = stamped_in(&rig, &part, &a, 8 * WORDS);
+    rig.sim.intercept(|call| if call == Call::Copy { Err(SimFault::OutOfMemory) } else { Ok(()) });
+    assert!(part.sleep().is_err());
+    rig.sim.intercept(|_| Ok(()));
+    assert_eq!((part.sleep(), pool.stats().device.reserved_bytes), (Ok(()), 0));
+    part.wake().unwrap();
+    assert_eq!(weights.slice(..2).to_vec().unwrap(), [1, 2]);
+}
+
+#[test]
+fn a_request_that_waits_at_the_limit_does_not_keep_it_awake() {
+    let rig = Simulated::start(HeapMode::Pages);
+    let pool =
+        rig.build(rig.builder().device_limit(4 * MIB).wait_at_limit(Duration::from_secs(600)));
+    let (part, a) = (pool.partition("model"), rig.stream());
+    let _weights = stamped_in(&rig, &part, &a, WORDS);
+    std::thread::scope(|scope| {
+        let waiter = scope.spawn(|| part.device(&a).zeros::<u8>(MIB).map(drop));
+        eventually("the wait", || pool.report().device.limit_waits == 1);
+        part.sleep().unwrap();
+        assert_eq!(waiter.join().unwrap(), Err(Error::Asleep));
+    });
+}
+
+#[test]
+fn the_copy_of_a_freed_buffer_goes_back_by_itself() {
+    let rig = Simulated::start(HeapMode::Pages);
+    let (pool, a) =
+        (rig.build(rig.builder().release_after(Duration::from_millis(5))), rig.stream());
+    let part = pool.partition("model");
+    let weights = stamped_in(&rig, &part, &a, 4 * WORDS);
+    part.sleep().unwrap();
+    drop(weights);
+    eventually("its return", || {
+        rig.sim.synchronize().is_ok() && pool.stats().pinned.reserved_bytes == 0
+    });
 }
 
 #[test]

@@ -244,6 +244,8 @@ fn the_parts_of_an_owner_keep_its_memory<R: Rig>(rig: &R) {
     let mut values = pool.device(&a).copy_of(&[1, 2, 3, 4]).unwrap();
     let view = tail(&values);
     values.slice_mut(3..).fill_zeros(&b).unwrap();
+    let overlapping = values.slice_mut(1..3).copy_from(&view, &a);
+    assert!(matches!(overlapping, Err(Error::Unsupported(_))));
     drop(values);
     assert_eq!((view.to_vec().unwrap(), live()), (vec![3, 0], 16));
     drop(view);
