@@ -197,6 +197,8 @@ static void follow_segments(bool are_fixed) {
     size_t expandable = 0, live = 0;
     for (const SegmentInfo &segment : snapshot().segments) {
         assert(segment.is_expandable || fixed.at(segment.address) == segment.total_size);
+        const bool is_second = are_fixed && segment.owner_private_pool_id == POOL;
+        assert(segment.is_expandable || segment.registration_counter == is_second);
         expandable += segment.is_expandable ? segment.total_size : 0;
         live += segment.allocated_size;
     }

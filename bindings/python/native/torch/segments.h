@@ -30,7 +30,7 @@ inline Ranges subtract(const Ranges &ranges, const Ranges &cuts) {
 class Segments {
   public:
     void add_chunk(const Place &place, const Context &context, History &history) {
-        chunks_.emplace(place.address, Chunk{place, context});
+        chunks_.emplace(place.address, Chunk{place, context, chunks_added_++});
         on_chunks_changed(place.device, context, history);
         history.note(TraceEntry::SEGMENT_ALLOC, place, context);
     }
@@ -75,8 +75,11 @@ class Segments {
             segment.is_large = true;
             return segment;
         };
-        for (const auto &[_, chunk] : chunks_)
-            add(chunk.place).context_when_allocated = chunk.context;
+        for (const auto &[_, chunk] : chunks_) {
+            SegmentInfo &segment = add(chunk.place);
+            segment.context_when_allocated = chunk.context;
+            segment.registration_counter = chunk.number;
+        }
         for (auto [start, end] : runs_) add({device, start, end - start}).is_expandable = true;
         return all;
     }
@@ -85,6 +88,8 @@ class Segments {
     struct Chunk {
         Place place;
         Context context;
+        // NCCL registers chunks in this order, which is the same on every rank.
+        int32_t number;
     };
 
     void on_chunks_changed(DeviceIndex device, const Context &context, History &history) {
@@ -93,6 +98,7 @@ class Segments {
     }
 
     std::map<size_t, Chunk> chunks_;
+    int32_t chunks_added_ = 0;
     Ranges runs_;
     std::optional<uint64_t> changes_;
 };
