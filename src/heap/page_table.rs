@@ -333,6 +333,10 @@ impl PageTable {
         }
     }
 
+    pub(super) fn mapped(&self) -> impl Iterator<Item = Extent> {
+        self.mapped.keys().copied()
+    }
+
     /// Panics unless each page has just one state. Returns those that are mapped, and those asleep.
     pub(super) fn validate(&self) -> [Vec<Extent>; 2] {
         let pages: [Vec<_>; 2] =

@@ -9,7 +9,12 @@ mod figures;
 /// cbindgen:ignore
 mod frameworks;
 mod moving;
+/// cbindgen:ignore
+mod private_pools;
 mod settings;
+/// cbindgen:ignore
+#[cfg(target_os = "linux")]
+mod sharing;
 mod status;
 
 use std::ffi::{c_char, c_int, c_void};
