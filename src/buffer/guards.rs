@@ -10,7 +10,7 @@ use crate::order::{Intent, Part};
 use crate::store::RawBlock;
 use crate::sync::{AtomicBool, Ordering};
 
-/// The values of a [`PinnedArray`], to read. It derefs to `[T]`.
+/// The values of a [`PinnedArray`](crate::PinnedArray), to read. It derefs to `[T]`.
 pub struct PinnedRead<'a, T> {
     pub(crate) block: &'a RawBlock,
     pub(crate) part: Part,
@@ -39,7 +39,7 @@ impl<T> Deref for PinnedRead<'_, T> {
     }
 }
 
-/// The values of a [`PinnedArray`], to change. It derefs to `[T]`. If it is passed to cudarc, the next
+/// The values of a [`PinnedArray`](crate::PinnedArray), to change. It derefs to `[T]`. If it is passed to cudarc, the next
 /// deref waits for that copy.
 pub struct PinnedWrite<'a, T> {
     pub(crate) block: &'a RawBlock,
