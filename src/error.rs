@@ -137,9 +137,17 @@ pub struct OutOfMemory {
     /// Up to five who held the most, by tag and owner, the largest first.
     pub holders: Vec<Share>,
     pub(crate) headroom: Headroom,
+    /// Whether `wait_at_limit` applies to the call that failed.
+    pub(crate) may_wait: bool,
+    /// The figures of an overflow that had no room either.
+    pub(crate) overflow: Option<Usage>,
 }
 
 impl OutOfMemory {
+    pub(crate) fn into_error(self) -> Error {
+        Error::OutOfMemory(Box::new(self))
+    }
+
     /// What would most likely let the request succeed.
     fn advice(&self) -> &'static str {
         let short = self.requested_bytes.saturating_sub(self.headroom.largest_fit).max(1);
@@ -147,9 +155,13 @@ impl OutOfMemory {
             true if self.usage.limit_bytes < Some(self.requested_bytes) => {
                 "raise the limit, or ask for less"
             }
-            _ if self.usage.pending_bytes >= short => {
+            _ if self.usage.pending_bytes >= short && self.may_wait => {
                 "queued work or a graph still holds the pending memory: synchronise, destroy unused \
                  graphs, or set a longer wait_at_limit"
+            }
+            _ if self.usage.pending_bytes >= short => {
+                "queued work or a graph still holds the pending memory: synchronise, or destroy \
+                 unused graphs"
             }
             _ if self.headroom.stranded >= short
                 && self.headroom.stranded > self.usage.reserved_bytes / 16 =>
@@ -157,7 +169,10 @@ impl OutOfMemory {
                 "free the blocks that lie between the gaps, or allocate long-lived blocks first or in \
                  a partition"
             }
-            true => "free some blocks, raise the limit, or set a longer wait_at_limit",
+            true if self.may_wait => {
+                "free some blocks, raise the limit, or set a longer wait_at_limit"
+            }
+            true => "free some blocks, or raise the limit",
             false => "free some blocks, or see what else is using the machine's memory",
         }
     }
@@ -182,6 +197,10 @@ impl fmt::Display for OutOfMemory {
         )?;
         for (place, holder) in self.holders.iter().enumerate() {
             write!(f, "{} {holder}", if place == 0 { "; biggest holders:" } else { "," })?;
+        }
+        if let Some(Usage { live_bytes, limit_bytes: Some(limit), .. }) = self.overflow {
+            let (live, limit) = (ByteSize(live_bytes as u64), ByteSize(limit as u64));
+            write!(f, "; the overflow has no room for it either, with {live} of {limit} live")?;
         }
         write!(f, "; {}; {}", self.headroom, self.advice())
     }

@@ -127,6 +127,21 @@ def test_a_program_that_needs_more_than_its_limit_overflows(flags):
     assert ("overflow of device 0: at most 12.0 MiB live" in outcome.stderr) == bool(flags)
 
 
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        ((), "--overflow-limit would let"),
+        (("--overflow-limit", "2MiB"), "a larger --overflow-limit"),
+    ],
+)
+def test_the_report_names_the_flag_for_a_request_that_failed(flags, advice):
+    outcome = execute(
+        *launcher(("--device-limit", "64MiB", *flags)), program("amounts"), "too_much"
+    )
+    assert outcome.status != 0
+    assert advice in outcome.stderr.splitlines()[-1]
+
+
 def test_overflow_is_refused_in_segment_mode():
     flags = ("--overflow-limit", "1GiB", "--heap-mode", "segments")
     outcome = execute(*launcher(flags), "true")

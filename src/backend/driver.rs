@@ -254,7 +254,7 @@ pub(crate) trait Source: Send + Sync {
     /// Does not wait for queued work.
     fn unmap(&self, address: usize, size: usize) -> Result<()>;
 
-    /// A segment's length is a multiple of this.
+    /// A segment's address and length are multiples of this.
     fn segment_unit(&self) -> usize {
         1
     }

@@ -238,8 +238,8 @@ impl<'a> Backing<'a> {
         &mut self,
         Wanted { len, align, area, .. }: Wanted,
     ) -> Result<Option<Extent>> {
-        let (needed, kind) = (len + align.saturating_sub(GRAIN), area.zone.segment());
-        let needed = needed.next_multiple_of(self.supply.source.segment_unit());
+        let (unit, kind) = (self.supply.source.segment_unit(), area.zone.segment());
+        let needed = (len + align.saturating_sub(unit.max(GRAIN))).next_multiple_of(unit);
         let size = policy::segment(needed, self.supply.step(), self.supply.reserved());
         let size = self.within_room(size, needed);
         let mut segment = self.new_segment(size, area, kind)?;

@@ -114,7 +114,7 @@ fn serve(
         Err(error) => {
             out.set(0);
             Count::Failures.add(1);
-            tally::is_kept().then(|| *LAST_FAILURE.lock() = error.to_string());
+            tally::is_kept().then(|| *LAST_FAILURE.lock() = Some(error.clone()));
             Some(error.status())
         }
     }

@@ -10,6 +10,8 @@ use super::index::{INDEX, Memory};
 use super::options::Options;
 use super::tally::{Count, LAST_FAILURE};
 use crate::debug::warn;
+use crate::error::Error;
+use crate::residency::Residency;
 
 /// Less than these is not worth a flag.
 const NOTABLE_WAIT: Duration = Duration::from_millis(10);
@@ -54,14 +56,16 @@ fn lines(options: &Options) -> Vec<String> {
     if options.pin_on_use {
         lines.push(format!("{} of it was never pinned", ByteSize(sparable)));
     }
-    if let failures @ 1.. = Count::Failures.get() {
+    let failure = LAST_FAILURE.lock().clone();
+    if let Some(error) = &failure {
         lines.push(format!(
-            "{failures} of the requests failed, the last with: {}",
-            LAST_FAILURE.lock()
+            "{} of the requests failed, the last with: {error}",
+            Count::Failures.get()
         ));
     }
     let is_loose = |[live, reserved]: &[u64; 2]| *reserved > live + live / 4 + NOTABLE_BYTES;
     let advice = [
+        failure.as_ref().and_then(remedy).map(String::from),
         (!options.pin_on_use && sparable >= NOTABLE_BYTES)
             .then(|| format!("--pin-on-use would leave {} pageable", ByteSize(sparable))),
         (!options.no_wait && waits >= NOTABLE_WAIT)
@@ -74,6 +78,16 @@ fn lines(options: &Options) -> Vec<String> {
     let advice: Vec<_> = advice.into_iter().flatten().collect();
     lines.push(if advice.is_empty() { "no flag would help".into() } else { advice.join("; ") });
     lines
+}
+
+/// The flag that could have let a failed request succeed.
+fn remedy(error: &Error) -> Option<&'static str> {
+    let Error::OutOfMemory(failure) = error else { return None };
+    match failure.residency {
+        _ if failure.overflow.is_some() => Some("a larger --overflow-limit would give more room"),
+        Residency::Device { .. } => Some("--overflow-limit would let host memory stand in"),
+        _ => failure.at_limit.then_some("a larger --pinned-limit would give more room"),
+    }
 }
 
 /// The most that was live, and reserved, in any one pool of each kind of memory.

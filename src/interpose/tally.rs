@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::options::Options;
+use crate::error::Error;
 use crate::sync::Ordering;
 use crate::sync::unmodelled::{AtomicU64, Mutex};
 
@@ -24,7 +25,7 @@ pub(super) enum Count {
 
 const COUNTED: usize = Count::NanosInWaits as usize + 1;
 static COUNTS: [AtomicU64; COUNTED] = [const { AtomicU64::new(0) }; COUNTED];
-pub(super) static LAST_FAILURE: Mutex<String> = Mutex::new(String::new());
+pub(super) static LAST_FAILURE: Mutex<Option<Error>> = Mutex::new(None);
 
 pub(super) fn is_kept() -> bool {
     Options::if_read().is_some_and(|options| options.report)

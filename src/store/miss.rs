@@ -9,7 +9,7 @@ use super::tiers::Tiers;
 use super::{lease, overtake, reclaim, snapshot, trim};
 use crate::backend::{Fence, about_to_poll};
 use crate::cache::{BlockSpec, Cache, Pick};
-use crate::error::{Error, Result};
+use crate::error::{Error, OutOfMemory, Result};
 use crate::heap::{Area, Backing, Wanted, Zone};
 use crate::order::{CLEAN, Need};
 use crate::policy::{self, SEGMENT_GRACE, TRIM_GRACE};
@@ -117,12 +117,7 @@ impl<'a> Miss<'a> {
             let grace =
                 if trim::once(self.tiers)? { self.tiers.settings.grace } else { Duration::ZERO };
             if heap.reserved() >= before && !patience.pause(before, grace) {
-                return Err(snapshot::out_of_memory(
-                    self.tiers,
-                    self.spec.size(),
-                    at_limit,
-                    ceiling,
-                ));
+                return Err(self.failure(at_limit, ceiling).into_error());
             }
         }
     }
@@ -139,7 +134,12 @@ impl<'a> Miss<'a> {
             return Ok(());
         }
         let at_limit = heap.limit().is_some_and(|limit| len > limit);
-        Err(snapshot::out_of_memory(self.tiers, self.spec.size(), at_limit, heap.ceiling_now()))
+        Err(self.failure(at_limit, heap.ceiling_now()).into_error())
+    }
+
+    fn failure(&self, at_limit: bool, ceiling: usize) -> OutOfMemory {
+        let figures = snapshot::out_of_memory(self.tiers, self.spec.size(), at_limit, ceiling);
+        OutOfMemory { may_wait: self.spec.may_wait, ..figures }
     }
 
     /// The cache's own memory, the free list, and the finished memory of other caches. This makes no slow
@@ -324,12 +324,13 @@ impl<'a> Miss<'a> {
         }
         // A busy thread can fence its idle memory just after this one has looked, and hide it again with its
         // next free.
-        let failure = snapshot::out_of_memory(self.tiers, self.spec.size(), at_limit, ceiling);
-        let fits_now =
-            matches!(&failure, Error::OutOfMemory(it) if it.headroom.largest_fit >= self.spec.len);
+        let failure = self.failure(at_limit, ceiling);
+        let fits_now = failure.headroom.largest_fit >= self.spec.len;
         let is_overtaken =
             is_hopeful && self.spec.may_wait && fits_now && obstacles.has_other_threads;
-        (is_overtaken && patience.pause(obstacles.lasting, TRIM_GRACE)).then_some(()).ok_or(failure)
+        (is_overtaken && patience.pause(obstacles.lasting, TRIM_GRACE))
+            .then_some(())
+            .ok_or_else(|| failure.into_error())
     }
 
     fn gather(&self, reach: Reach) -> Gather<'a> {

@@ -163,21 +163,22 @@ impl Store {
     fn allocate_slowly(&self, requester: Requester, spec: BlockSpec) -> Result<RawBlock> {
         let (requester, _awake) = self.admit(requester)?;
         let mut block = self.join_cache(requester, &spec)?;
-        let error = match self.fill(&mut block, spec) {
-            Err(error @ Error::OutOfMemory(_)) => error,
+        let mut failure = match self.fill(&mut block, spec) {
+            Err(Error::OutOfMemory(failure)) => failure,
             outcome => return outcome.map(|()| block),
         };
         if let Some(Overflow { store, on_used }) = self.2.as_deref() {
             let mut stand_in = store.join_cache(requester, &spec)?;
             if store.fill(&mut stand_in, spec).is_ok() {
-                on_used(&error);
+                on_used(&Error::OutOfMemory(failure));
                 return Ok(stand_in);
             }
+            failure.overflow = Some(snapshot::usage(store.tiers(), None));
         }
         if let Some(observer) = self.shared().observer() {
             observer.on_out_of_memory(&self.shared().describe(0, 0, spec.info, block.home()));
         }
-        Err(error)
+        Err(Error::OutOfMemory(failure))
     }
 
     /// Finds the partition of a stream that has entered one, and keeps the request's partition awake.
@@ -366,7 +367,9 @@ impl Store {
             if backing.add_huge_segment(spec.len)?.is_none() {
                 let (at_limit, ceiling) = (backing.is_at_limit(), backing.ceiling());
                 drop(backing);
-                return Err(snapshot::out_of_memory(tiers, spec.size(), at_limit, ceiling));
+                return Err(
+                    snapshot::out_of_memory(tiers, spec.size(), at_limit, ceiling).into_error()
+                );
             }
         }
         tiers.heap.free_list().on_prepaid();

@@ -220,7 +220,7 @@ impl<'a> Move<'a> {
         }
         filled?;
         refusal.map_or(Ok(()), |(at_limit, ceiling)| {
-            Err(snapshot::out_of_memory(self.tiers, needed, at_limit, ceiling))
+            Err(snapshot::out_of_memory(self.tiers, needed, at_limit, ceiling).into_error())
         })
     }
 

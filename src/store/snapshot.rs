@@ -4,7 +4,7 @@
 use super::observer::LiveBlock;
 use super::tiers::Tiers;
 use crate::cache::{BlockInfo, Cache, CacheState, Pick};
-use crate::error::{Error, OutOfMemory};
+use crate::error::OutOfMemory;
 use crate::heap::{Backing, PartitionId, coalesce};
 use crate::policy::{BASE_PAGE, KEPT};
 use crate::range::Extent;
@@ -91,15 +91,17 @@ pub(super) fn out_of_memory(
     requested_bytes: usize,
     at_limit: bool,
     ceiling: usize,
-) -> Error {
-    Error::OutOfMemory(Box::new(OutOfMemory {
+) -> OutOfMemory {
+    OutOfMemory {
         residency: tiers.shared.residency,
         requested_bytes,
         usage: usage(tiers, None),
         at_limit,
         holders: biggest_holders(tiers),
         headroom: headroom(tiers, &tiers.heap.backing(), ceiling),
-    }))
+        may_wait: false,
+        overflow: None,
+    }
 }
 
 /// The blocks by tag and owner together, the largest first. A chunk of CPU scratch counts whole.

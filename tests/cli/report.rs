@@ -81,6 +81,7 @@ fn a_recorded_failure_lists_its_own_holders_and_not_the_peaks() {
     let (section, _) = rest.split_once("==").unwrap();
     assert!(section.starts_with(": event 6\n\n3.0 MiB live in 2 blocks"), "{section}");
     assert!(section.contains("cache         1  2.0 MiB  66.7%"), "{section}");
+    assert!(section.contains("it needs at least 7.0 MiB"), "{section}");
     let json = report(trace, &["--json"]).json();
     assert_eq!(holders(&json["at_failures"][0]["by_tag"]), [("cache", 2), ("weights", 1)]);
 }

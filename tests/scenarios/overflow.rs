@@ -112,3 +112,16 @@ fn segments_cannot_overflow() {
         assert!(builder.build(Sim::new()).unwrap_err().to_string().contains("needs pages"));
     }
 }
+
+#[test]
+fn an_aligned_block_fills_an_overflow_of_its_own_size_and_is_reused() {
+    let sim = Sim::new();
+    let builder = Pool::builder().device_limit(4 * MIB).overflow_limit(20 * MIB);
+    let (a, pool) = (sim.new_stream(), builder.build(sim.clone()).unwrap());
+    for align in [512, 4096, 2 * MIB] {
+        let block = pool.device(&a).align(align).zeros::<u8>(20 * MIB).unwrap();
+        assert_eq!(block.residency(), OVERFLOW);
+        let text = pool.device(&a).zeros::<u8>(6 * MIB).unwrap_err().to_string();
+        assert!(text.contains("no room for it either, with 20.0 MiB of 20.0 MiB live"), "{text}");
+    }
+}

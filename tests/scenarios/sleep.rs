@@ -109,6 +109,7 @@ fn a_wake_that_does_not_fit_loses_nothing<R: Rig>(rig: &R) {
 
     let Err(Error::OutOfMemory(figures)) = part.wake() else { panic!() };
     assert_eq!((figures.requested_bytes, figures.at_limit), (40 * MIB, true));
+    assert!(figures.to_string().ends_with("free some blocks, or raise the limit"), "{figures}");
     assert_eq!(pool.stats().device.reserved_bytes, 26 * MIB);
     drop(other);
     part.wake().unwrap();

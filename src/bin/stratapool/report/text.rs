@@ -42,6 +42,8 @@ impl Display for Summary {
         for AtFailure { residency, tag, requested_bytes, holdings } in &self.at_failures {
             let (request, tag) = (ByteSize(*requested_bytes), printable(tag));
             write!(f, "\n\n== {residency} memory when {request} for {tag} failed: {holdings}")?;
+            let least = ByteSize((holdings.live_bytes as u64).saturating_add(*requested_bytes));
+            write!(f, "\n\nto get past this request, it needs at least {least}")?;
         }
 
         for name in Residency::ALL.map(Residency::name) {
