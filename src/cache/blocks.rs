@@ -194,9 +194,19 @@ impl Blocks {
             self.stacks[class].rounds_up |= self.merge_top(class);
             rounded = if self.stacks[class].rounds_up { longest } else { len };
         }
-        let ranges = &mut self.zones[zone as usize];
-        match ranges.allocate(rounded, align, Role::Live(live)) {
-            None if rounded > len => ranges.allocate(len, align, Role::Live(live)),
+        let cut = |blocks: &mut Self| {
+            let ranges = &mut blocks.zones[zone as usize];
+            match ranges.allocate(rounded, align, Role::Live(live)) {
+                None if rounded > len => ranges.allocate(len, align, Role::Live(live)),
+                placed => placed,
+            }
+        };
+        match cut(self) {
+            // Sizes that take turns in room for only the largest come here for ever, so it is not a miss.
+            None if zone != Zone::Main => {
+                self.merge_stacks();
+                cut(self)
+            }
             placed => placed,
         }
     }
@@ -401,4 +411,22 @@ fn in_zone(
     ranges: impl IntoIterator<Item = (Extent, u64)>,
 ) -> impl Iterator<Item = IdleRange> {
     ranges.into_iter().map(move |(extent, stamp)| IdleRange { extent, stamp, zone })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::request::Access;
+
+    #[test]
+    fn small_sizes_take_turns_in_room_for_the_largest() {
+        let mut blocks = Blocks::for_device();
+        let extent = Extent { start: 1 << 30, len: 7 << 14, region: 0 };
+        blocks.insert(IdleRange { extent, stamp: 0, zone: Zone::Small });
+        for size in (1..=7).cycle().take(21) {
+            let spec = BlockSpec::of(&Request::new(size << 14, Access::Cpu)).unwrap();
+            let placed = blocks.allocate(&spec).expect("nothing is live");
+            blocks.free(BlockId { zone: spec.zone, range: placed.id }, 0);
+        }
+    }
 }
