@@ -11,9 +11,11 @@ fn main() {
         return;
     }
     println!("cargo::rustc-cfg=interposes");
+    // A path into the sources would go stale when they move, since cargo does not run this again then.
+    let map = format!("{}/exports.map", var("OUT_DIR").expect("cargo sets it"));
+    std::fs::write(&map, include_str!("src/bin/preload/exports.map")).expect("OUT_DIR is writable");
+    let exports = format!("--version-script={map}");
     // It is a binary because `cargo install` installs nothing else.
-    let root = var("CARGO_MANIFEST_DIR").expect("cargo sets it");
-    let exports = format!("--version-script={root}/src/bin/preload/exports.map");
     // `-Bsymbolic` keeps its own look-ups out of the `dlsym` of a program that uses `adopt!`.
     for argument in ["-shared", "-l:Scrt1.o", "-Wl,-Bsymbolic,-z,nodelete", "-Xlinker", &exports] {
         println!("cargo::rustc-link-arg-bin=stratapool-preload={argument}");
