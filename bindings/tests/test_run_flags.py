@@ -139,7 +139,7 @@ def test_the_report_names_the_flag_for_a_request_that_failed(flags, advice):
         *launcher(("--device-limit", "64MiB", *flags)), program("amounts"), "too_much"
     )
     assert outcome.status != 0
-    assert advice in outcome.stderr.splitlines()[-1]
+    assert f"stratapool: {advice}" in outcome.stderr
 
 
 def test_overflow_is_refused_in_segment_mode():
