@@ -12,7 +12,8 @@ from stratapool import _adapter
 
 PARTS = runpy.run_path(str(BINDINGS / "python" / "wheel_parts.py"))
 VERSIONS = PARTS["TORCH_VERSIONS"]
-CASES = "late streams graphs checkpoints running_out segments fixed_segments pinned sharing"
+CASES = """late late_peer streams graphs checkpoints running_out segments fixed_segments pinned
+sharing"""
 HOME = stratapool.library_dir()
 
 

@@ -4,11 +4,12 @@ use std::collections::btree_map;
 use std::sync::Arc;
 
 use super::addresses::Addresses;
+use super::deferred::Deferred;
 use super::devices::{Caller, Device, StreamState, check_not_forked};
 use super::error::{Error, Result};
 use crate::allocator::{Allocator, Block, Held, Origin};
 use crate::backend::RawStream;
-use crate::backend::cuda::{BareStream, Handle, may_be_capturing, unless_capturing};
+use crate::backend::cuda::{BareStream, Capturers, Handle, beside_captures, may_be_capturing};
 use crate::copy::resize;
 use crate::pool::HostPool;
 use crate::process::check_running;
@@ -48,6 +49,8 @@ pub struct Blocks {
     pub pageable: HostPool,
     /// An entry is shared, so that no call to the driver holds a lock of the index.
     live: Addresses<Arc<Entry>>,
+    /// Those that were freed beside another thread's capture.
+    pub deferred: Deferred,
 }
 
 impl Blocks {
@@ -56,11 +59,15 @@ impl Blocks {
     pub fn get() -> Result<&'static Self> {
         static BLOCKS: OnceLock<Blocks> = OnceLock::new();
         check_not_forked()?;
-        Ok(BLOCKS.get_or_init(|| Self { pageable: HostPool::new(), live: Addresses::new() }))
+        Ok(BLOCKS.get_or_init(|| Self {
+            pageable: HostPool::new(),
+            live: Addresses::new(),
+            deferred: Deferred::default(),
+        }))
     }
 
     /// The first use of a device opens it.
-    pub(super) fn open(&self, ordinal: usize) -> Result<&'static Device> {
+    pub fn open(&self, ordinal: usize) -> Result<&'static Device> {
         Device::get(ordinal, || self.forget_former_devices())
     }
 
@@ -236,7 +243,12 @@ impl Blocks {
             std::mem::forget(entry);
             return Ok(());
         }
-        // SAFETY: the caller's promise, and that of each call to `record`.
+        let has_users = !entry.users.get_mut().is_empty();
+        if entry.home.map_or(has_users, |(_, caller)| caller == Caller::Framework) {
+            // SAFETY: the caller's promise, and that of each call to `record`.
+            return unsafe { self.free_on_any_thread(entry, device, stream) };
+        }
+        // SAFETY: as above.
         match unsafe { entry.prepare_free(device, stream) } {
             Ok(Some(stream)) => Ok(entry.block.free_on(&stream)?),
             Ok(None) => Ok(()),
@@ -245,6 +257,36 @@ impl Blocks {
                 Err(error)
             }
         }
+    }
+
+    /// A framework's own free makes no call, so any thread may make it at any time. This one must not touch
+    /// a stream on which another thread is beginning or ending a capture.
+    ///
+    /// # Safety
+    ///
+    /// The stream and the block's users are alive.
+    unsafe fn free_on_any_thread(
+        &self,
+        mut entry: Entry,
+        device: &'static Device,
+        stream: Option<Handle>,
+    ) -> Result<()> {
+        // The block comes back, to be dropped outside the lock.
+        let freed = beside_captures(|capturers| {
+            // SAFETY: the caller's promise.
+            match unsafe { entry.record_last_uses(device, stream, capturers) } {
+                Ok(true) => Ok(Some(entry.block)),
+                Ok(false) => {
+                    self.deferred.push(entry.block);
+                    Ok(None)
+                }
+                Err(error) => {
+                    std::mem::forget(entry.block);
+                    Err(error)
+                }
+            }
+        });
+        freed?.map_or_else(|| self.deferred.release_if_large(), |_| Ok(()))
     }
 
     /// Changes the size of a growable block. Meanwhile no other call knows the block.
@@ -299,6 +341,43 @@ impl Entry {
         Ok(self.block.record_stream(&unsafe { device.stream(user) }?)?)
     }
 
+    /// # Safety
+    ///
+    /// The block's users are alive.
+    unsafe fn record_users(&mut self) -> Result<()> {
+        let mut users = std::mem::take(self.users.get_mut()).into_iter();
+        // SAFETY: the caller's promise.
+        users.try_for_each(|(user, device)| unsafe { self.record(device, user) })
+    }
+
+    /// For a framework's free. Returns false, and records nothing, if that could race with a capture.
+    ///
+    /// # Safety
+    ///
+    /// The stream and the block's users are alive.
+    unsafe fn record_last_uses(
+        &mut self,
+        device: &'static Device,
+        stream: Option<Handle>,
+        capturers: Capturers,
+    ) -> Result<bool> {
+        // A graph that is being captured may have used the block.
+        if let Some(stream) = stream.filter(|_| capturers != Capturers::Nobody)
+            // SAFETY: the caller's promise.
+            && unsafe { device.is_capturing(stream) }?
+        {
+            self.users.get_mut().push((stream, device));
+        }
+        // A thread that frees a capture's own block takes part in that capture, as autograd's does.
+        let is_bystander =
+            capturers == Capturers::Others && !self.home.is_some_and(|(home, _)| home.is_capturing);
+        if is_bystander && !self.users.get_mut().is_empty() {
+            return Ok(false);
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.record_users() }.map(|()| true)
+    }
+
     /// Records the block's last uses. Returns the stream to free it on, or `None` if a drop will do.
     ///
     /// # Safety
@@ -309,21 +388,9 @@ impl Entry {
         device: &Device,
         stream: Option<Handle>,
     ) -> Result<Option<Arc<BareStream>>> {
-        for (user, device) in std::mem::take(self.users.get_mut()) {
-            // SAFETY: the caller's promise.
-            unsafe { self.record(device, user) }?;
-        }
-        let Some((stream, (home, caller))) = stream.zip(self.home) else { return Ok(None) };
-        if caller == Caller::Framework {
-            // The framework's own free makes no call, so any thread may make it at any time. But a graph
-            // that is being captured may have used the block.
-            // SAFETY: the caller's promise.
-            if unless_capturing(|| ()).is_none() && unsafe { device.is_capturing(stream) }? {
-                // SAFETY: as above.
-                unsafe { self.record(device, stream) }?;
-            }
-            return Ok(None);
-        }
+        // SAFETY: the caller's promise.
+        unsafe { self.record_users() }?;
+        let Some((stream, (home, _))) = stream.zip(self.home) else { return Ok(None) };
         // SAFETY: the caller's promise.
         let now =
             (stream == home.handle).then(|| unsafe { device.state_of(stream) }).transpose()?;

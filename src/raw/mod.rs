@@ -6,6 +6,7 @@
 mod addresses;
 mod blocks;
 mod chunks;
+mod deferred;
 mod devices;
 mod error;
 #[cfg(target_os = "linux")]

@@ -8,7 +8,7 @@ use super::chunks::{Chunks, Lane};
 use super::devices::Device;
 use super::error::{Error, Result};
 use crate::backend::Fence;
-use crate::backend::cuda::Handle;
+use crate::backend::cuda::{Handle, unless_capturing};
 use crate::policy::{BASE_PAGE, SMALL};
 use crate::sync::unmodelled::Mutex;
 
@@ -105,12 +105,14 @@ impl PrivatePool {
         Ok(())
     }
 
-    /// Waits until no block is pending.
+    /// Waits until no block is pending, but for those that a capture under way has freed. No wait covers its work.
     fn settle(&self) -> Result<()> {
         let State { chunks, pending } = &mut *self.state.lock();
-        if !pending.is_empty() {
+        let fenced = || pending.partition_point(|(_, fence)| fence.is_some());
+        let due = unless_capturing(|| pending.len()).unwrap_or_else(fenced);
+        if due > 0 {
             self.device.wait_until_idle()?;
-            pending.drain(..).for_each(|(address, _)| _ = chunks.give_back(address));
+            pending.drain(..due).for_each(|(address, _)| _ = chunks.give_back(address));
         }
         Ok(())
     }

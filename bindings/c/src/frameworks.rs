@@ -66,6 +66,12 @@ pub unsafe extern "C" fn stratapool_framework_record(
     })
 }
 
+/// Gives a device its pool now, which lets it reach the other devices' pools.
+#[unsafe(no_mangle)]
+pub extern "C" fn stratapool_framework_open(device: c_int) -> Status {
+    boundary(|| Ok(Blocks::get()?.open(ordinal_to_open(device)?).map(drop)?))
+}
+
 /// Returns a device's idle memory, after waiting for its queued work.
 #[unsafe(no_mangle)]
 pub extern "C" fn stratapool_framework_empty_cache(device: c_int) -> Status {
@@ -113,4 +119,6 @@ pub extern "C" fn stratapool_framework_capture_begins() {
 #[unsafe(no_mangle)]
 pub extern "C" fn stratapool_framework_capture_ended() {
     announce_capture(false);
+    // A failure leaks them, and shows again in the framework's next call.
+    _ = boundary(|| Ok(Blocks::get()?.deferred.release_unless_capturing()?));
 }

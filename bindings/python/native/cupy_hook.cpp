@@ -52,7 +52,10 @@ constexpr int OVER_LIMIT = -1;
 // It tells the owners of these blocks from other capsules.
 constexpr char CAPSULE[] = "stratapool block";
 
-using Object = std::unique_ptr<PyObject, decltype([](PyObject *it) { Py_DecRef(it); })>;
+// At exit, Python ends a daemon thread that asks for the GIL, and its stack unwinds without it.
+using Object = std::unique_ptr<PyObject, decltype([](PyObject *it) {
+                                   if (Py_IsInitialized()) Py_DecRef(it);
+                               })>;
 
 // Null, with the exception set, if an argument is null or the call fails.
 template <class... Arguments>

@@ -9,6 +9,7 @@ extern "C" {
 decltype(stratapool_alloc_device) stratapool_framework_alloc;
 stratapool_status stratapool_framework_free_when_idle(void *pointer);
 stratapool_status stratapool_framework_record(void *pointer, stratapool_stream, int device);
+stratapool_status stratapool_framework_open(int device);
 stratapool_status stratapool_framework_empty_cache(int device);
 stratapool_status stratapool_framework_layout(int device, size_t *reserved, uint64_t *changes);
 stratapool_status stratapool_framework_runs(int device,

@@ -92,6 +92,16 @@ static void late() {
     assert(reserved() == 0 && getDeviceStats(0).allocation[0].freed == 2);
 }
 
+static void late_peer() {
+    init(c10::cuda::device_count());
+    const c10::cuda::CUDAGuard second(1);
+    const DataPtr early = take(MIB);
+    assert(stratapool_torch_install(false));
+    const DataPtr later = (c10::cuda::CUDAGuard(0), take(MIB));
+    assert(is_pooled(later) && later.device().index() == 0);
+    assert(!cuMemsetD8(CUdeviceptr(later.get()), 1, MIB) && !cuCtxSynchronize());
+}
+
 static void streams() {
     start();
     const CUDAStream side = new_stream();
@@ -162,6 +172,16 @@ static void checkpoints() {
     assert(delta.ptrs_freed == std::vector{stale.release_context()});
     assert(delta.dataptrs_allocd.size() == 1 && delta.dataptrs_allocd[0].get() == address);
     assert(checkPoolLiveAllocations(0, POOL, {address}) && allocated() == 5 * MIB);
+#if TORCH_VERSION_MINOR >= 13
+    capture(stream, [&] {
+        DataPtr used_elsewhere = take(64 * MIB);
+        void *const pending = used_elsewhere.get(), *const spare = take(MIB).get();
+        recordStream(used_elsewhere, new_stream());
+        used_elsewhere.clear();
+        get()->allocateWithAddress(MIB, spare);
+        assert(take(64 * MIB).get() != pending);
+    });
+#endif
 }
 
 static void running_out() {
@@ -260,6 +280,7 @@ int main(int, char **arguments) {
     c10::cuda::_internal::setHasPrimaryContext([](c10::DeviceIndex device) { return device == 0; });
     const std::map<std::string, void (*)()> cases{
         {"late", late},
+        {"late_peer", late_peer},
         {"streams", streams},
         {"graphs", graphs},
         {"checkpoints", checkpoints},

@@ -1,5 +1,6 @@
 //! Which graph a stream is capturing, and when that graph is gone.
 
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::{Arc, RwLockReadGuard};
@@ -16,7 +17,20 @@ const ACTIVE: u32 = 1;
 /// How many captures are under way, as far as a framework or the interposer has said.
 static ANNOUNCED: RwLock<usize> = RwLock::new(0);
 
-/// Whether that is every capture of the process.
+thread_local! {
+    /// How many of those this thread has announced for a framework.
+    static OWN: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Whose announced captures are under way.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Capturers {
+    Nobody,
+    ThisThread,
+    Others,
+}
+
+/// Whether every capture of the process is announced.
 static ALL_ARE_ANNOUNCED: AtomicBool = AtomicBool::new(false);
 
 pub(crate) fn on_interposed() {
@@ -29,7 +43,9 @@ pub(super) fn all_are_announced() -> bool {
 
 /// A framework is about to begin a capture, or has ended one.
 pub fn announce_capture(begins: bool) {
-    change_captures(|| ((), if begins { 1 } else { -1 }));
+    let change = if begins { 1 } else { -1 };
+    OWN.set(OWN.get().saturating_add_signed(change));
+    change_captures(|| ((), change));
 }
 
 /// Makes a call that begins or ends a capture, while the pool makes none that could race with it. The call
@@ -49,6 +65,16 @@ pub(super) fn freeze() -> RwLockReadGuard<'static, usize> {
 pub(crate) fn unless_capturing<R>(step: impl FnOnce() -> R) -> Option<R> {
     let count = ANNOUNCED.read();
     (*count == 0).then(step)
+}
+
+/// Runs `step`, and no capture is announced meanwhile.
+pub(crate) fn beside_captures<R>(step: impl FnOnce(Capturers) -> R) -> R {
+    let count = ANNOUNCED.read();
+    step(match *count {
+        0 => Capturers::Nobody,
+        count if count <= OWN.get() => Capturers::ThisThread,
+        _ => Capturers::Others,
+    })
 }
 
 /// The stream's `CUstreamCaptureStatus`, or `None` if another stream's capture blocks it.

@@ -14,7 +14,9 @@ mod stream;
 
 pub(crate) use api::{Api, FILE_DESCRIPTOR, Fill, Grant, Handle, Location};
 pub use capture::announce_capture;
-pub(crate) use capture::{change_captures, on_interposed, unless_capturing};
+pub(crate) use capture::{
+    Capturers, beside_captures, change_captures, on_interposed, unless_capturing,
+};
 pub(crate) use context::Context;
 pub(crate) use device::{Device, Frontend};
 pub use driver::Cuda;

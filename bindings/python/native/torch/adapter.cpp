@@ -12,6 +12,14 @@ extern "C" [[gnu::visibility("default")]] bool stratapool_torch_install(bool kee
     using namespace stratapool;
     CUDAAllocator &native = *allocator.load();
     if (native.name() != "native") return false;
+    // PyTorch may have enabled peer access for older tensors, and does not ask twice. A device that
+    // fails here says why at its first request.
+    const DeviceIndex devices = native.initialized() ? c10::cuda::device_count() : 0;
+    for (DeviceIndex device = 0; devices > 1 && device < devices; device++) {
+        if (native.getDeviceStats(device).reserved_bytes[0].allocated > 0) {
+            stratapool_framework_open(device);
+        }
+    }
     pthread_atfork(nullptr, nullptr, [] { is_forked = Allocator::instance->initialized(); });
     Allocator::instance = new Allocator(native, keeps_segments);
     PinnedAllocator::instance = new PinnedAllocator(*at::getHostAllocator(c10::kCUDA));

@@ -31,9 +31,10 @@ class Forwarding : public CUDAAllocator {
     void copy_data(void *to, const void *from, size_t size) const override {
         native_.copy_data(to, from, size);
     }
-    // The pools of devices that can be peers have made themselves so.
+    // The pools of devices that can be peers make themselves so.
     void enablePeerAccess(DeviceIndex device, DeviceIndex peer) override {
         native_.enablePeerAccess(device, peer);
+        for (const DeviceIndex each : {device, peer}) check(stratapool_framework_open(each));
     }
 
 #if TORCH_SINCE(2, 12)

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import threading
 import warnings
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,8 @@ _NCCL_SWITCHES = (
 )
 
 _installed = False
+# Any thread that receives a tensor installs.
+_installing = threading.Lock()
 
 
 def install() -> None:
@@ -37,8 +40,13 @@ def install() -> None:
         TooLateError: There is no adapter for this PyTorch, and it has started CUDA already.
     """
     global _installed
-    if _installed:
-        return
+    with _installing:
+        if not _installed:
+            _install()
+            _installed = True
+
+
+def _install() -> None:
     require_gpu()
     import torch
 
@@ -48,10 +56,9 @@ def install() -> None:
         warnings.warn(
             f"stratapool cannot replace the whole allocator of PyTorch {torch.__version__}"
             f" ({problem}). It falls back to the pluggable one, which lacks {_LOST}",
-            stacklevel=2,
+            stacklevel=3,
         )
         _torch_hook.install()
-    _installed = True
 
 
 def _install_adapter(torch: Any) -> str | None:
