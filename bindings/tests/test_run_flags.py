@@ -1,5 +1,7 @@
 """What the flags of `stratapool run` change."""
 
+import sys
+
 import pytest
 from launching import (
     DEFAULT,
@@ -135,10 +137,12 @@ def test_a_program_that_needs_more_than_its_limit_overflows(flags):
     ],
 )
 def test_the_report_names_the_flag_for_a_request_that_failed(flags, advice):
-    outcome = execute(
-        *launcher(("--device-limit", "64MiB", *flags)), program("amounts"), "too_much"
-    )
-    assert outcome.status != 0
+    script = """from ctypes import *
+cuda, out = CDLL("libcuda.so.1"), c_void_p()
+cuda.cuInit(0), cuda.cuDevicePrimaryCtxRetain(byref(out), 0), cuda.cuCtxSetCurrent(out)
+exit(cuda.cuMemAlloc_v2(byref(out), c_size_t(80 << 20)))"""
+    outcome = execute(*launcher(("--device-limit", "64MiB", *flags)), sys.executable, "-c", script)
+    assert outcome.status == 2
     assert f"stratapool: {advice}" in outcome.stderr
 
 
