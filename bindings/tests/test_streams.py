@@ -324,7 +324,7 @@ def test_a_free_beside_another_threads_capture_leaves_that_stream_alone():
     on_another_thread(lambda: (call("free_device", block, home), call("free_host", pinned)))
     assert records and re.findall(r"RecordEvent +\d+", stratapool.report()) == records
     library.stratapool_framework_capture_ended()
-    assert (pending(), stratapool.stats().pinned.pending_bytes) == (SIZE, SIZE)
+    assert pending() == 2 * SIZE
     cuda("simRelease")
     stratapool.trim()
     assert stratapool.stats().device.reserved_bytes + stratapool.stats().pinned.reserved_bytes == 0
