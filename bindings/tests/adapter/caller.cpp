@@ -99,6 +99,7 @@ static void late_peer() {
     assert(stratapool_torch_install(false));
     const DataPtr later = (c10::cuda::CUDAGuard(0), take(MIB));
     assert(is_pooled(later) && later.device().index() == 0);
+    assert(!cudaSetDevice(1));
     assert(!cuMemsetD8(CUdeviceptr(later.get()), 1, MIB) && !cuCtxSynchronize());
 }
 
