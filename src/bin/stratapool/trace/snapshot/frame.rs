@@ -164,7 +164,7 @@ mod tests {
     fn a_frame_is_named_by_what_tells_it_from_others() {
         for (path, line, name, tag) in [
             (r"C:\work\model.py", 12, "forward", "model.py:12 forward"),
-            ("/work/net/__init__.py", 3, "<module>", "net/__init__.py:3 <module>"),
+            ("/srv/net/__init__.py", 3, "<module>", "net/__init__.py:3 <module>"),
             ("none", 0, "work/model.py(12): forward", "model.py:12 forward"),
             ("??", 0, "at::_ops::mm::call(at::Tensor const&)", "aten::mm"),
             (
