@@ -265,7 +265,7 @@ pub(crate) trait Source: Send + Sync {
     fn allocate_segment(&self, len: usize, kind: Segment) -> Result<usize>;
     fn free_segment(&self, start: usize, len: usize, kind: Segment) -> Result<()>;
 
-    /// Lets another device use every segment, and the pages that are opened from now on.
+    /// Lets another device use the pages that are opened from now on, or else every segment.
     fn add_peer(&self, _peer: &dyn Driver, _paged: bool) -> Result<()> {
         Ok(())
     }

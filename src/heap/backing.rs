@@ -24,6 +24,8 @@ pub(super) struct State {
     paging: Option<Result<()>>,
     pages: PageTable,
     segments: Segments,
+    /// Those that have still to be let into segments. That changes their whole context, so it waits for one.
+    peers: Vec<Arc<dyn Driver>>,
     /// The new pages that growth under way has still to make.
     promised: usize,
     moves: MoveBudget,
@@ -275,6 +277,7 @@ impl<'a> Backing<'a> {
         if bytes.next_multiple_of(GRAIN) > self.room(usize::MAX) {
             return Ok(None);
         }
+        self.open_segments()?;
         let outcome = self.state.segments.add(self.supply, bytes, area, kind);
         self.unless_refused(outcome, bytes - 1)
     }
@@ -377,15 +380,33 @@ impl<'a> Backing<'a> {
     }
 
     /// Lets another device use the heap's memory, now and later.
-    pub(crate) fn add_peer(&mut self, peer: &dyn Driver) -> Result<()> {
+    pub(crate) fn add_peer(&mut self, peer: Arc<dyn Driver>) -> Result<()> {
+        self.open_pages_to(&*peer)?;
+        self.state.peers.push(peer);
+        if self.has_segments() || self.paging().is_err() { self.open_segments() } else { Ok(()) }
+    }
+
+    /// The same for its pages alone.
+    pub(crate) fn open_pages_to(&mut self, peer: &dyn Driver) -> Result<()> {
         self.settle();
-        let (source, is_paged) = (&self.supply.source, self.paging().is_ok());
-        source.add_peer(peer, is_paged)?;
+        if self.paging().is_err() {
+            return Ok(());
+        }
+        let source = &self.supply.source;
+        source.add_peer(peer, true)?;
         // A grant that is refused, and stayed on the list, would fail every later mapping.
-        let trial = if is_paged { source.check_paging(BASE_PAGE) } else { Ok(()) };
+        let trial = source.check_paging(BASE_PAGE);
         let trial = trial.or_else(|error| if error.is_refusal() { Ok(()) } else { Err(error) });
         let granted = trial.and_then(|()| self.state.pages.reopen(self.supply));
         granted.inspect_err(|_| source.remove_peer(peer))
+    }
+
+    /// A peer that the driver refuses fails one call, and is forgotten.
+    fn open_segments(&mut self) -> Result<()> {
+        while let Some(peer) = self.state.peers.pop() {
+            self.supply.source.add_peer(&*peer, false)?;
+        }
+        Ok(())
     }
 
     pub(crate) fn close(&mut self) {

@@ -185,9 +185,8 @@ impl Opened {
     /// Lets another device use the pool's pages. The program's own calls for peer access reach only
     /// segments, and it may copy between devices without any.
     fn admit(&self, other: &Owner) {
-        let is_elsewhere = other.context.ordinal != self.own_stream.context.ordinal;
-        if is_elsewhere && self.pool.device_store().heap().backing().paging().is_ok() {
-            _ = self.pool.allow_peer(&other.cuda);
+        if other.context.ordinal != self.own_stream.context.ordinal {
+            _ = self.pool.device_store().heap().backing().open_pages_to(other.driver());
         }
     }
 }

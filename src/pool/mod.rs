@@ -159,7 +159,7 @@ impl<B: Backend> Pool<B> {
     /// If the devices cannot be peers, or the driver fails.
     pub fn allow_peer(&self, peer: &B) -> Result<()> {
         self.inner.device.shared().fork_epoch.check()?;
-        self.inner.device.heap().backing().add_peer(&*peer.driver())
+        self.inner.device.heap().backing().add_peer(peer.driver())
     }
 
     pub(crate) fn device_store(&self) -> &Store {

@@ -1,6 +1,7 @@
 //! Several devices. These run on `Sim` alone, since they need more than one GPU.
 
 use stratapool::prelude::*;
+use stratapool::{Call, SimFault};
 
 use crate::common::*;
 
@@ -69,5 +70,26 @@ fn a_peer_may_use_old_new_and_moved_memory_once_allowed() {
         assert!([old, new, words(MIB)].iter().all(is_writable_abroad));
         assert_eq!(rig.sim.misuses().len(), 1);
         assert_eq!(pool.allow_peer(&Sim::new()), Err(Error::WrongContext));
+    }
+}
+
+#[test]
+fn a_peer_may_use_the_segments_that_stand_in_when_addresses_run_out() {
+    for (has_pages, is_allowed_first) in [(false, true), (true, true), (true, false)] {
+        let rig = Simulated::start(HeapMode::Pages);
+        let (pool, peer) = (rig.pool(), rig.sim.device(1));
+        let (home, abroad) = (rig.stream(), peer.new_stream());
+        let _paged = has_pages.then(|| pool.device(&home).zeros::<u8>(MIB).unwrap());
+        is_allowed_first.then(|| pool.allow_peer(&peer).unwrap());
+        rig.sim.intercept(|call| {
+            if call == Call::ReserveAddresses { Err(SimFault::OutOfMemory) } else { Ok(()) }
+        });
+        let buffer = pool.partition("late").device(&home).zeros::<u32>(9).unwrap();
+        assert_eq!(rig.sim.calls().count(Call::AllocateSegment), 1);
+        (!is_allowed_first).then(|| pool.allow_peer(&peer).unwrap());
+
+        rig.stamp(&abroad, buffer.on(&abroad).address().unwrap(), 9, 1);
+        assert_eq!(buffer.to_vec().unwrap(), stamped(9, 1));
+        assert_eq!(rig.sim.misuses(), [""; 0]);
     }
 }
