@@ -14,6 +14,8 @@ use super::world::World;
 /// A capture's cache takes memory for small blocks in spans of up to this, and its graph holds them.
 const SPAN: usize = 1 << 20;
 const GRAIN: usize = 256;
+/// What a device pool with no limit grows by. Such a page starts at any multiple of `PAGE`.
+const LARGE_PAGE: usize = 8 << 20;
 
 impl World {
     /// Makes a request of the right pool. `None` if it was rightly refused, or not made.
@@ -138,7 +140,8 @@ impl World {
         assert_eq!(sum, usage.reserved_bytes, "{residency}: {usage:?}");
         assert!(usage.reserved_bytes <= usage.peak_reserved_bytes, "{residency}: {usage:?}");
         if residency != Residency::Pageable {
-            assert!(usage.peak_reserved_bytes <= self.setup.pages * PAGE, "{residency}: {usage:?}");
+            let most = self.limit(device, residency);
+            assert!(usage.peak_reserved_bytes <= most, "{residency}: {usage:?}");
         }
         if pending_bytes == 0 {
             let is_live = |tenant: &Tenant| self.live.iter().any(|t| t.number == tenant.number);
@@ -157,7 +160,7 @@ impl World {
         }
     }
 
-    /// A request that fits is served. Guards take room too, and in a capture what cannot be fenced is out of reach.
+    /// A request that fits is served.
     fn judge_refusal(
         &self,
         device: usize,
@@ -167,41 +170,49 @@ impl World {
     ) {
         assert_eq!((refusal.residency, refusal.requested_bytes), (residency, len));
         assert_ne!(residency, Residency::Pageable, "{refusal}");
+        let may_be_pending = refusal.usage.pending_bytes > 0;
+        if let Some((taken, unit)) = self.most_taken(device, residency, may_be_pending) {
+            let fits = taken + (len + slack).next_multiple_of(unit) <= self.room(device, residency);
+            assert!(!fits, "it fits beside {taken} B, and yet: {refusal}");
+        }
+    }
+
+    /// The most that live and pending blocks keep from others, and the unit in which the rest can be had.
+    /// Guards take room too, and in a capture what cannot be fenced is out of reach, so it is not always known.
+    pub fn most_taken(
+        &self,
+        device: usize,
+        residency: Residency,
+        may_be_pending: bool,
+    ) -> Option<(usize, usize)> {
         let Log { struck, may_have_lost_memory, .. } = *self.faults.log();
         let is_paged = self.setup.mode == HeapMode::Pages && !self.setup.checked;
         let is_excused = struck || may_have_lost_memory || self.capture.is_some();
         if is_excused || !(is_paged || self.setup.pass_through) {
-            return;
+            return None;
         }
         let small = self.small_past.iter().filter(|_| !self.setup.pass_through);
-        let pending = self.shared.iter().chain(small).filter(|_| refusal.usage.pending_bytes > 0);
+        let pending = self.shared.iter().chain(small).filter(|_| may_be_pending);
         let tenants = self.live.iter().chain(pending);
         let here = tenants.filter(|t| (t.device, t.residency) == (device, residency) && t.len > 0);
-        let room = self.room(device, residency);
         if self.setup.pass_through {
-            let taken: usize = here
-                .map(|t| (t.number, t.padded))
-                .collect::<BTreeSet<_>>()
-                .iter()
-                .map(|t| t.1)
-                .sum();
-            let fits = taken + (len + slack).next_multiple_of(GRAIN) <= room;
-            return assert!(!fits, "it fits beside {taken} B, and yet: {refusal}");
+            let blocks: BTreeSet<_> = here.map(|t| (t.number, t.padded)).collect();
+            return Some((blocks.iter().map(|t| t.1).sum(), GRAIN));
         }
         // A write-combined block keeps a whole segment, of a size that the program is not told.
         if here.clone().any(|tenant| tenant.is_combined) {
-            return;
+            return None;
         }
+        let began_large = self.setup.is_unlimited && residency != Residency::Pinned;
+        let beyond = if began_large { LARGE_PAGE / PAGE - 1 } else { 0 } as u64;
         let touched = here.flat_map(|tenant| {
             let end = tenant.address + tenant.padded.max(tenant.capture.map_or(0, |_| SPAN)) as u64;
-            tenant.address / PAGE as u64..end.div_ceil(PAGE as u64)
+            tenant.address / PAGE as u64 - beyond..end.div_ceil(PAGE as u64) + beyond
         });
-        let touched = touched.collect::<BTreeSet<_>>().len();
-        let fits = touched + (len + slack).div_ceil(PAGE) <= room / PAGE;
-        assert!(!fits, "it fits beside {touched} pages, and yet: {refusal}");
+        Some((touched.collect::<BTreeSet<_>>().len() * PAGE, PAGE))
     }
 
-    fn usage(&self, device: usize, residency: Residency) -> Usage {
+    pub fn usage(&self, device: usize, residency: Residency) -> Usage {
         let stats = self.pools[device].stats();
         if residency == Residency::Pinned { stats.pinned } else { stats.device }
     }
@@ -210,12 +221,21 @@ impl World {
     fn room(&self, device: usize, residency: Residency) -> usize {
         let is_shared = self.setup.machine_is_small && residency == Residency::Pinned;
         let taken = if is_shared { self.usage(1 - device, residency).reserved_bytes } else { 0 };
-        self.setup.pages * PAGE - taken
+        self.limit(device, residency).min(self.machine() - taken)
+    }
+
+    /// The most that a pool may reserve, with the machine to itself.
+    fn limit(&self, device: usize, residency: Residency) -> usize {
+        self.limits.get(&(device, residency)).copied().unwrap_or(self.setup.pages * PAGE)
+    }
+
+    fn machine(&self) -> usize {
+        if self.setup.machine_is_small { self.setup.pages * PAGE } else { usize::MAX }
     }
 }
 
 /// Which pool serves a request, and with what.
-fn place(memory: Memory, stream: &Stream) -> (usize, Residency) {
+pub fn place(memory: Memory, stream: &Stream) -> (usize, Residency) {
     match memory {
         Memory::Device => (stream.device, Residency::Device { ordinal: stream.device }),
         Memory::Pinned | Memory::WriteCombined => (0, Residency::Pinned),

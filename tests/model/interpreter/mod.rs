@@ -6,6 +6,7 @@ mod audit;
 mod blocks;
 mod copies;
 mod faults;
+mod giving_back;
 pub mod ops;
 mod scopes;
 mod streams;

@@ -157,6 +157,17 @@ pub enum Op {
         device: usize,
         patient: bool,
     },
+    TrimTo {
+        memory: Memory,
+        stream: usize,
+        bytes: usize,
+    },
+    /// Changes a limit, and resets the peaks.
+    Limit {
+        memory: Memory,
+        stream: usize,
+        pages: usize,
+    },
     /// It takes the place of any earlier outage.
     Fail(Outage),
     /// The acting thread exits, and a new one takes its place.
@@ -221,7 +232,9 @@ pub fn step(bytes: [u8; 8]) -> Step {
             let lens = [len, size(a, d), size(e, a)];
             Op::Scope { stream: (e % 3 != 2).then_some(stream), lens, align }
         }
-        194..210 => Op::Synchronize { stream },
+        194..206 => Op::Synchronize { stream },
+        206..208 => Op::TrimTo { memory, stream, bytes: len * (1 + a / 64) },
+        208..210 => Op::Limit { memory, stream, pages: 1 + a / 16 },
         210..214 => Op::Join { stream, after: slot(a) },
         214..217 => Op::Hold { stream },
         217..219 => Op::Release,

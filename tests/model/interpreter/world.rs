@@ -1,5 +1,6 @@
 //! The machine, the pools, and all that the program holds of them.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use stratapool::SimHold;
@@ -32,6 +33,8 @@ pub struct World {
     pub cpu_worker: Option<CpuWorker>,
     /// One for each device. The program asks only the first for host memory.
     pub pools: [Pool<Sim>; 2],
+    /// The limits that the program has changed, by pool and residency.
+    pub limits: HashMap<(usize, Residency), usize>,
     pub sim: Sim,
     pub setup: Setup,
     pub witness: Witness,
@@ -78,6 +81,7 @@ impl World {
             streams: streams.map(|(kind, device)| Stream::new(&sim, kind, device)),
             cpu_worker: None,
             pools,
+            limits: HashMap::new(),
             faults: Faults::of(&sim),
             sim,
             setup,
@@ -134,6 +138,8 @@ impl World {
             Op::Trim { device, patient } => {
                 (patient || !self.is_stuck()).then(|| _ = self.excuse(self.pools[device].trim()))
             }
+            Op::TrimTo { memory, stream, bytes } => self.trim_to(memory, stream, bytes),
+            Op::Limit { memory, stream, pages } => self.set_limit(memory, stream, pages * PAGE),
             Op::Fail(outage) => self.setup.faults.then(|| self.faults.log().outage = Some(outage)),
         }
     }
