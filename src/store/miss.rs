@@ -51,11 +51,7 @@ impl<'a> Miss<'a> {
         let mut patience = self.patience();
         loop {
             self.check_size()?;
-            patience.await_turn();
-            // A partition that is falling asleep waits for this request to end.
-            if patience.has_waited() && self.cache.lock().is_asleep() {
-                return Err(Error::Asleep);
-            }
+            patience.await_turn(|| self.check_awake())?;
             let _polling = patience.has_waited().then(about_to_poll);
             if let Some(placed) = self.take_idle_memory() {
                 return Ok(placed);
@@ -106,7 +102,7 @@ impl<'a> Miss<'a> {
         let (heap, mut patience) = (&self.tiers.heap, self.patience());
         loop {
             self.check_size()?;
-            patience.await_turn();
+            patience.await_turn(|| self.check_awake())?;
             let mut backing = heap.backing();
             if let Some(extent) = backing.add_exact_segment(bytes, self.area)? {
                 return Ok(self.adopt(Gathered { extent, stamp: CLEAN }));
@@ -135,6 +131,11 @@ impl<'a> Miss<'a> {
         }
         let at_limit = heap.limit().is_some_and(|limit| len > limit);
         Err(self.failure(at_limit, heap.ceiling_now()).into_error())
+    }
+
+    /// A partition that is falling asleep waits for this request to end.
+    fn check_awake(&self) -> Result<()> {
+        if self.cache.lock().is_asleep() { Err(Error::Asleep) } else { Ok(()) }
     }
 
     fn failure(&self, at_limit: bool, ceiling: usize) -> OutOfMemory {

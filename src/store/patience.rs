@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::queue::Ticket;
 use super::shared::Shared;
+use crate::error::Result;
 use crate::sync::Backoff;
 
 pub(super) struct Patience<'a> {
@@ -40,13 +41,16 @@ impl<'a> Patience<'a> {
         self.has_waited
     }
 
-    /// Sleeps until it is the request's turn to try, or its time is up: then it has one last try.
-    pub(super) fn await_turn(&mut self) {
-        while let Some((ticket, mark)) = &mut self.place {
+    /// Sleeps until it is the request's turn to try, or its time is up: then it has one last try. After each
+    /// wait, `check` can end the request.
+    pub(super) fn await_turn(&mut self, check: impl Fn() -> Result<()>) -> Result<()> {
+        loop {
+            self.has_waited.then(&check).transpose()?;
+            let Some((ticket, mark)) = &mut self.place else { return Ok(()) };
             let is_due;
             (is_due, *mark) = self.shared.queue.look(*ticket);
             if is_due || !self.sleep(Duration::ZERO) {
-                break;
+                return Ok(());
             }
         }
     }

@@ -223,6 +223,23 @@ fn a_request_that_waits_at_the_limit_does_not_keep_it_awake() {
 }
 
 #[test]
+fn nor_does_one_that_waits_behind_another() {
+    let rig = Simulated::start(HeapMode::Pages);
+    let pool =
+        rig.build(rig.builder().device_limit(4 * MIB).wait_at_limit(Duration::from_secs(20)));
+    let (part, a, b) = (pool.partition("model"), rig.stream(), rig.stream());
+    let _weights = stamped_in(&rig, &part, &a, WORDS);
+    std::thread::scope(|scope| {
+        let first = scope.spawn(|| pool.device(&b).zeros::<u8>(MIB).map(drop));
+        eventually("the first wait", || pool.report().device.limit_waits == 1);
+        let second = scope.spawn(|| part.device(&a).zeros::<u8>(MIB).map(drop));
+        eventually("the second wait", || pool.report().device.limit_waits == 2);
+        part.sleep().unwrap();
+        assert_eq!([first, second].map(|it| it.join().unwrap()), [Ok(()), Err(Error::Asleep)]);
+    });
+}
+
+#[test]
 fn the_copy_of_a_freed_buffer_goes_back_by_itself() {
     let rig = Simulated::start(HeapMode::Pages);
     let (pool, a) =
