@@ -53,6 +53,12 @@ impl Chunks {
         Some(())
     }
 
+    /// Where the block or the free range that holds `address` starts, or else that address.
+    pub(super) fn piece_start(&self, address: usize) -> usize {
+        let nearest = self.pieces.range(..=address).next_back();
+        nearest.filter(|(_, it)| address < it.end).map_or(address, |(&start, _)| start)
+    }
+
     /// `None` unless a block starts there.
     pub(super) fn give_back(&mut self, mut start: usize) -> Option<()> {
         let Piece { mut end, chunk, .. } = *self.pieces.get(&start).filter(|it| !it.is_free)?;

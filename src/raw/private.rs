@@ -2,13 +2,14 @@
 //! can be made live again at the address that it once had.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use super::blocks::{Blocks, DEVICE_ALIGN};
 use super::chunks::{Chunks, Lane};
 use super::devices::Device;
 use super::error::{Error, Result};
 use crate::backend::Fence;
-use crate::backend::cuda::{Handle, unless_capturing};
+use crate::backend::cuda::Handle;
 use crate::policy::{BASE_PAGE, SMALL};
 use crate::sync::unmodelled::Mutex;
 
@@ -79,14 +80,14 @@ impl PrivatePool {
 
     /// Makes a free range a block again.
     pub fn claim(&self, address: usize, size: usize) -> Result<()> {
-        self.settle()?;
         let range = address..address + size.next_multiple_of(DEVICE_ALIGN);
+        self.settle(&range)?;
         self.state.lock().chunks.claim(range).ok_or(Error::UnknownPointer(address))
     }
 
     /// Gives up a chunk that has no block, for the caller to pass to [`Blocks::free_when_idle`].
     pub fn detach_chunk(&self) -> Result<Option<usize>> {
-        self.settle()?;
+        self.settle(&(0..usize::MAX))?;
         Ok(self.state.lock().chunks.remove_unused())
     }
 
@@ -105,14 +106,13 @@ impl PrivatePool {
         Ok(())
     }
 
-    /// Waits until no block is pending, but for those that a capture under way has freed. No wait covers its work.
-    fn settle(&self) -> Result<()> {
+    /// Waits until no block in `range` is pending. A capture under way may still need the others to be.
+    fn settle(&self, range: &Range<usize>) -> Result<()> {
         let State { chunks, pending } = &mut *self.state.lock();
-        let fenced = || pending.partition_point(|(_, fence)| fence.is_some());
-        let due = unless_capturing(|| pending.len()).unwrap_or_else(fenced);
-        if due > 0 {
+        let starts = chunks.piece_start(range.start)..range.end;
+        if pending.iter().any(|(address, _)| starts.contains(address)) {
             self.device.wait_until_idle()?;
-            pending.drain(..due).for_each(|(address, _)| _ = chunks.give_back(address));
+            pending.retain(|&(it, _)| starts.contains(&it).then(|| chunks.give_back(it)).is_none());
         }
         Ok(())
     }
