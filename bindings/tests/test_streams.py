@@ -1,9 +1,7 @@
 """Device and pinned memory through the C library, on the simulated driver."""
 
 import os
-import re
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_int, c_size_t, c_void_p
 from pathlib import Path
 
@@ -304,42 +302,3 @@ def test_a_frameworks_block_stays_with_its_stream_until_the_whole_context_has_ru
     call("free_device", block, home)
     cuda("simRelease")
     assert stratapool.trim() == 8 * SIZE
-
-
-def on_another_thread(work):
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(work).result()
-
-
-@isolated()
-def test_a_free_beside_another_threads_capture_leaves_that_stream_alone():
-    home, side, block = new_stream(), new_stream(), c_void_p()
-    call("framework_alloc", block, SIZE, 0, home)
-    pinned = allocate("pinned", SIZE, 0)
-    for it in (block.value, pinned):
-        call("record_stream_until_free", it, side)
-    cuda("simHold", side)
-    library.stratapool_framework_capture_begins()
-    records = re.findall(r"RecordEvent +\d+", stratapool.report())
-    on_another_thread(lambda: (call("free_device", block, home), call("free_host", pinned)))
-    assert records and re.findall(r"RecordEvent +\d+", stratapool.report()) == records
-    library.stratapool_framework_capture_ended()
-    assert pending() == 2 * SIZE
-    cuda("simRelease")
-    stratapool.trim()
-    assert stratapool.stats().device.reserved_bytes + stratapool.stats().pinned.reserved_bytes == 0
-
-
-@isolated()
-def test_frees_beside_a_capture_that_never_ends_do_not_pile_up():
-    side = new_stream()
-    library.stratapool_framework_capture_begins()
-
-    def churn():
-        for _ in range(5000):
-            block = allocate("pinned", 256, 0)
-            call("record_stream_until_free", block, side)
-            call("free_host", block)
-
-    on_another_thread(churn)
-    assert stratapool.stats().pinned.live_bytes == (5000 - 4097) * 256

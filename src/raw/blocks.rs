@@ -101,8 +101,8 @@ impl Blocks {
         let state = unsafe { device.state_of(stream) }?;
         // SAFETY: as above, and the block is dropped at home only by a free that names this stream.
         let home = unsafe { device.home(state, caller) }?;
-        let block =
-            device.pool.allocate(Request::new(size, Access::gpu(&*home)).align(DEVICE_ALIGN))?;
+        let request = Request::new(size, Access::gpu(&*home)).align(DEVICE_ALIGN);
+        let block = self.deferred.yielding_to(|| device.pool.allocate(request))?;
         Ok(self.keep(block, Some(device), Some((state, caller))))
     }
 
@@ -111,10 +111,10 @@ impl Blocks {
         let device = self.open(ordinal)?;
         let home = device.own_stream()?;
         let request = Request::new(size, Access::gpu(&home)).align(DEVICE_ALIGN);
-        let block = match partition {
+        let block = self.deferred.yielding_to(|| match partition {
             Some(name) => device.pool.partition(name).allocate(request),
             None => device.pool.allocate(request),
-        }?;
+        })?;
         if let Origin::Pooled(held) = &block.0
             && !held.wait_for_last_owner()?
         {
@@ -155,7 +155,8 @@ impl Blocks {
     /// Allocates pinned memory from a device's pool.
     pub fn pinned(&self, size: usize, ordinal: usize) -> Result<usize> {
         let device = self.open(ordinal)?;
-        let block = device.pool.allocate(Request::new(size, Access::Transfer))?;
+        let request = Request::new(size, Access::Transfer);
+        let block = self.deferred.yielding_to(|| device.pool.allocate(request))?;
         Ok(self.keep(block, Some(device), None))
     }
 
@@ -170,7 +171,7 @@ impl Blocks {
     /// Returns the idle memory of every pool, and says how much of each.
     pub fn trim(&self) -> Vec<Result<usize>> {
         self.forget_former_devices();
-        let pageable = self.pageable.trim().map_err(Into::into);
+        let pageable = self.deferred.release().and(self.pageable.trim().map_err(Into::into));
         Device::opened().map(Device::trim).chain([pageable]).collect()
     }
 
@@ -224,6 +225,10 @@ impl Blocks {
         let mut users = entry.users.lock();
         if until_free && !users.iter().any(|&(it, of)| it == user && std::ptr::eq(of, device)) {
             users.push((user, device));
+        }
+        // The legacy stream cannot capture, and a use noted now would be fenced only in the block's drop.
+        if until_free && user <= RawStream::LEGACY {
+            return Ok(());
         }
         // Also now, in case the stream is capturing and will have finished by the free.
         // SAFETY: the caller's promise.
@@ -286,7 +291,7 @@ impl Blocks {
                 }
             }
         });
-        freed?.map_or_else(|| self.deferred.release_if_large(), |_| Ok(()))
+        freed.map(drop)
     }
 
     /// Changes the size of a growable block. Meanwhile no other call knows the block.
@@ -368,14 +373,15 @@ impl Entry {
         {
             self.users.get_mut().push((stream, device));
         }
-        // A thread that frees a capture's own block takes part in that capture, as autograd's does.
-        let is_bystander =
-            capturers == Capturers::Others && !self.home.is_some_and(|(home, _)| home.is_capturing);
-        if is_bystander && !self.users.get_mut().is_empty() {
+        let users = std::mem::take(self.users.get_mut());
+        if capturers == Capturers::Others && !users.is_empty() {
             return Ok(false);
         }
-        // SAFETY: the caller's promise.
-        unsafe { self.record_users() }.map(|()| true)
+        for (user, device) in users {
+            // SAFETY: the caller's promise.
+            self.block.record_stream(&unsafe { device.stream_to_fence_now(user) }?)?;
+        }
+        Ok(true)
     }
 
     /// Records the block's last uses. Returns the stream to free it on, or `None` if a drop will do.

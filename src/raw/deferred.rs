@@ -6,7 +6,9 @@ use super::devices::Device;
 use super::error::Result;
 use crate::allocator::{Block, Origin};
 use crate::backend::cuda::unless_capturing;
-use crate::sync::unmodelled::Mutex;
+use crate::error::Error::OutOfMemory;
+use crate::sync::Ordering::Relaxed;
+use crate::sync::unmodelled::{AtomicBool, Mutex};
 
 /// PyTorch announces a `MemPool` as it does a capture, and that can last as long as the program.
 const MOST_BYTES: usize = 512 << 20;
@@ -14,45 +16,64 @@ const MOST_BLOCKS: usize = 4096;
 
 /// They count as live until they are released.
 #[derive(Default)]
-pub struct Deferred(Mutex<Vec<Block<'static>>>);
+pub struct Deferred {
+    blocks: Mutex<Vec<Block<'static>>>,
+    is_large: AtomicBool,
+}
 
 impl Deferred {
     pub(super) fn push(&self, block: Block<'static>) {
-        self.0.lock().push(block);
+        let mut blocks = self.blocks.lock();
+        blocks.push(block);
+        if blocks.len() > MOST_BLOCKS || blocks.iter().map(Block::len).sum::<usize>() > MOST_BYTES {
+            self.is_large.store(true, Relaxed);
+        }
     }
 
     /// A capture has ended.
     pub fn release_unless_capturing(&self) -> Result<()> {
-        unless_capturing(|| ()).map_or(Ok(()), |()| self.release())
+        unless_capturing(|| ()).map_or(Ok(()), |()| self.release().map(drop))
     }
 
-    pub(super) fn release_if_large(&self) -> Result<()> {
-        let is_large = |blocks: &[Block]| {
-            blocks.len() > MOST_BLOCKS || blocks.iter().map(Block::len).sum::<usize>() > MOST_BYTES
-        };
-        if is_large(&self.0.lock()) { self.release() } else { Ok(()) }
+    /// Makes a request, and releases the blocks if they are many or it needs their memory. That may take a
+    /// wait, which is why a free leaves it to this.
+    #[inline]
+    pub(super) fn yielding_to<R>(
+        &self,
+        request: impl Fn() -> crate::error::Result<R>,
+    ) -> Result<R> {
+        if self.is_large.load(Relaxed) {
+            self.release()?;
+        }
+        Ok(match request() {
+            Err(OutOfMemory(_)) if self.release()? => request(),
+            outcome => outcome,
+        }?)
     }
 
-    /// The blocks outlast all that is queued on any device, since their streams may be gone by now. During
-    /// a capture that takes a wait. If it fails, they are leaked.
-    fn release(&self) -> Result<()> {
-        let blocks = take(&mut *self.0.lock());
+    /// Says whether there were any. They outlast all that is queued on any device, since their streams may be
+    /// gone by now. During a capture that takes a wait. If it fails, they are leaked.
+    pub fn release(&self) -> Result<bool> {
+        self.is_large.store(false, Relaxed);
+        let blocks = take(&mut *self.blocks.lock());
         if blocks.is_empty() {
-            return Ok(());
+            return Ok(false);
         }
         let blocks = ManuallyDrop::new(blocks);
+        let held = blocks.iter().filter_map(|block| match &block.0 {
+            Origin::Pooled(held) => Some(held),
+            _ => None,
+        });
         for device in Device::opened() {
-            let Some(fence) = device.fence()? else {
-                device.wait_until_idle()?;
-                continue;
-            };
-            for block in blocks.iter() {
-                if let Origin::Pooled(held) = &block.0 {
-                    held.outlast(device.context().handle, fence.clone());
-                }
+            let context = device.context().handle;
+            match device.fence()? {
+                Some(fence) => held.clone().for_each(|it| it.outlast(context, fence.clone())),
+                None => device.wait_until_idle()?,
             }
         }
+        // A home on the legacy stream would take those fences for its own, and not wait for them.
+        held.for_each(|it| it.leave_home());
         drop(ManuallyDrop::into_inner(blocks));
-        Ok(())
+        Ok(true)
     }
 }

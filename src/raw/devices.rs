@@ -320,6 +320,21 @@ impl Device {
         Ok(bare(device.context(), handle, Caller::Program))
     }
 
+    /// The same, for a use that gets its event at once. The legacy stream's would otherwise come with the
+    /// block's drop, when another thread may have begun a capture that it breaks.
+    ///
+    /// # Safety
+    ///
+    /// As for [`stream`](Self::stream).
+    pub(super) unsafe fn stream_to_fence_now(&self, handle: Handle) -> Result<Arc<BareStream>> {
+        let legacy = RawStream::new(self.context().handle, RawStream::LEGACY);
+        if handle <= RawStream::LEGACY && self.pool.backend().0.is_running(legacy)? {
+            return Ok(BareStream::new(self.context(), legacy.handle, StreamKind::Borrowed));
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.stream(handle) }
+    }
+
     /// Returns idle memory, and forgets the streams that the pool then lets go of.
     pub fn trim(&self) -> Result<usize> {
         let released = self.pool.trim();

@@ -76,7 +76,7 @@ pub extern "C" fn stratapool_framework_open(device: c_int) -> Status {
 #[unsafe(no_mangle)]
 pub extern "C" fn stratapool_framework_empty_cache(device: c_int) -> Status {
     boundary(|| {
-        Blocks::get()?;
+        Blocks::get()?.deferred.release()?;
         Ok(Device::if_opened(ordinal(device)?)?.map_or(Ok(()), Device::empty_cache)?)
     })
 }

@@ -10,6 +10,7 @@ use crate::backend::{Call, CallLog, Capture, Graph, RawStream};
 use crate::error::{Error, Result, code};
 use crate::sync::Ordering;
 use crate::sync::unmodelled::{AtomicBool, Mutex, RwLock};
+use crate::thread::ThreadId;
 
 const NOT_CAPTURING: u32 = 0;
 const ACTIVE: u32 = 1;
@@ -17,9 +18,13 @@ const ACTIVE: u32 = 1;
 /// How many captures are under way, as far as a framework or the interposer has said.
 static ANNOUNCED: RwLock<usize> = RwLock::new(0);
 
+/// The thread that has announced them all for a framework, if one has. It changes only with their number.
+static SOLE_ANNOUNCER: Mutex<Option<ThreadId>> = Mutex::new(None);
+
 thread_local! {
-    /// How many of those this thread has announced for a framework.
-    static OWN: Cell<usize> = const { Cell::new(0) };
+    /// Their number, while this thread keeps it from changing. A second lock would queue behind a writer
+    /// that waits for the first.
+    static FROZEN: Cell<Option<usize>> = const { Cell::new(None) };
 }
 
 /// Whose announced captures are under way.
@@ -43,9 +48,12 @@ pub(super) fn all_are_announced() -> bool {
 
 /// A framework is about to begin a capture, or has ended one.
 pub fn announce_capture(begins: bool) {
-    let change = if begins { 1 } else { -1 };
-    OWN.set(OWN.get().saturating_add_signed(change));
-    change_captures(|| ((), change));
+    let (mut count, this) = (ANNOUNCED.write(), Some(ThreadId::current()));
+    if begins {
+        let mut sole = SOLE_ANNOUNCER.lock();
+        *sole = this.filter(|_| *count == 0 || *sole == this);
+    }
+    *count = count.saturating_add_signed(if begins { 1 } else { -1 });
 }
 
 /// Makes a call that begins or ends a capture, while the pool makes none that could race with it. The call
@@ -57,22 +65,30 @@ pub(crate) fn change_captures<R>(call: impl FnOnce() -> (R, isize)) -> R {
     outcome
 }
 
-pub(super) fn freeze() -> RwLockReadGuard<'static, usize> {
-    ANNOUNCED.read()
+pub(super) fn freeze() -> Option<RwLockReadGuard<'static, usize>> {
+    FROZEN.get().is_none().then(|| ANNOUNCED.read())
 }
 
 /// Runs `step` unless an announced capture is under way. None begins meanwhile.
 pub(crate) fn unless_capturing<R>(step: impl FnOnce() -> R) -> Option<R> {
-    let count = ANNOUNCED.read();
-    (*count == 0).then(step)
+    beside_captures(|capturers| (capturers == Capturers::Nobody).then(step))
 }
 
 /// Runs `step`, and no capture is announced meanwhile.
 pub(crate) fn beside_captures<R>(step: impl FnOnce(Capturers) -> R) -> R {
-    let count = ANNOUNCED.read();
-    step(match *count {
-        0 => Capturers::Nobody,
-        count if count <= OWN.get() => Capturers::ThisThread,
+    struct Thaw(Option<usize>);
+    impl Drop for Thaw {
+        fn drop(&mut self) {
+            FROZEN.set(self.0);
+        }
+    }
+
+    let lock = freeze();
+    let count = lock.as_deref().copied().or(FROZEN.get());
+    let _thaw = Thaw(FROZEN.replace(count));
+    step(match count {
+        Some(0) => Capturers::Nobody,
+        _ if *SOLE_ANNOUNCER.lock() == Some(ThreadId::current()) => Capturers::ThisThread,
         _ => Capturers::Others,
     })
 }

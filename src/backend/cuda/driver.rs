@@ -156,7 +156,7 @@ impl Driver for Device {
     }
 
     fn freeze_captures(&self) -> Option<RwLockReadGuard<'static, usize>> {
-        Some(capture::freeze())
+        capture::freeze()
     }
 
     fn sees_all_captures(&self) -> bool {
