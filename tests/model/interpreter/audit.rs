@@ -185,8 +185,9 @@ impl World {
         residency: Residency,
         may_be_pending: bool,
     ) -> Option<(usize, usize)> {
-        let Log { struck, may_have_lost_memory, .. } = *self.faults.log();
-        let is_paged = self.setup.mode == HeapMode::Pages && !self.setup.checked;
+        let Log { struck, may_have_lost_memory, has_lacked_addresses, .. } = *self.faults.log();
+        let is_paged =
+            self.setup.mode == HeapMode::Pages && !self.setup.checked && !has_lacked_addresses;
         let is_excused = struck || may_have_lost_memory || self.capture.is_some();
         if is_excused || !(is_paged || self.setup.pass_through) {
             return None;

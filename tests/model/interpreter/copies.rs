@@ -55,6 +55,9 @@ impl World {
         self.blocks[copy].value = value;
         // Nothing outside a graph can check what it copies.
         if let Some(value) = value.filter(|_| graph.is_some()) {
+            if let Buffer::Device(buffer) = &self.blocks[copy].buffer {
+                self.excuse(buffer.read_on(&stream.arc).address())?;
+            }
             self.launch(&stream, copied, Touch::Expect(value));
         }
         Some(())

@@ -21,6 +21,8 @@ pub struct Log {
     pub struck: bool,
     /// Whether a call has ever failed without which memory cannot be shown idle, or given back.
     pub may_have_lost_memory: bool,
+    /// Whether addresses were ever refused, so that segments may stand in for pages.
+    pub has_lacked_addresses: bool,
     /// The copies that were queued.
     pub copies: usize,
 }
@@ -50,6 +52,7 @@ impl Log {
                     call,
                     CreateEvent | RecordEvent | QueryEvent | WaitOnStream | ReleasePage
                 );
+                self.has_lacked_addresses |= call == ReserveAddresses;
                 return Err(*fault);
             }
             _ => {}

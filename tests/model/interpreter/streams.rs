@@ -133,8 +133,13 @@ impl World {
         let is_ours = |capture: &mut Capture| capture.members[0].0.queue() == capture.members[0].1;
         let Capture { members, outputs, .. } = self.capture.take_if(is_ours)?;
         members[1..].iter().for_each(|(member, _)| members[0].0.arc.join(&member.arc).unwrap());
-        let graph = members[0].0.arc.end_capture().expect("the pool broke the capture");
-        let members = members.into_iter().map(|(stream, _)| stream).chain(outputs).collect();
+        let origin = &members[0].0;
+        let graph = origin.arc.end_capture().expect("the pool broke the capture");
+        // A replay on another thread cannot name this one's stream.
+        let proxy = (origin.kind == StreamKind::PerThread)
+            .then(|| Stream::new(&self.sim, StreamKind::Created, origin.device))
+            .inspect(|proxy| proxy.arc.join(&origin.arc).unwrap());
+        let members = members.into_iter().map(|it| it.0).chain(outputs).chain(proxy).collect();
         self.graphs.push(Graph { graph, members });
         Some(())
     }
