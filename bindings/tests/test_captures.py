@@ -3,13 +3,14 @@
 import faulthandler
 import re
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from ctypes import byref, c_size_t, c_void_p
 
 import pytest
 import stratapool
-from c_api import allocate, call, cuda, library, new_stream
+from c_api import OUT_OF_MEMORY, allocate, call, cuda, library, new_stream
 from isolation import MIB, isolated
 
 pytestmark = pytest.mark.usefixtures("sim_driver")
@@ -39,9 +40,17 @@ def records():
 def capture(stream):
     announce_begin()
     cuda("cuStreamBeginCapture_v2", stream, THREAD_LOCAL)
-    yield
-    cuda("cuStreamEndCapture", stream, byref(c_void_p()))
+    graph = c_void_p()
+    yield graph
+    cuda("cuStreamEndCapture", stream, byref(graph))
     announce_end()
+
+
+def defer(size, side):
+    """Free a block that `side` has used."""
+    block = tensor(size, LEGACY)
+    call("record_stream_until_free", block, side)
+    call("free_device", block, LEGACY)
 
 
 def amid(step, rounds, body):
@@ -134,22 +143,76 @@ def test_a_thread_whose_capture_another_has_ended_takes_no_part_in_the_next():
 
 
 @isolated(STRATAPOOL_DEVICE_LIMIT="64MiB")
-def test_a_full_pool_and_each_trim_get_such_blocks_back():
+def test_whatever_needs_such_blocks_gets_them_back():
+    side, growable = new_stream(), c_void_p()
+    on_another_thread(announce_begin)
+    for _ in range(5):
+        defer(48 * MIB, side)
+    call("framework_empty_cache", 0)
+    assert stratapool.stats().device.reserved_bytes == 0
+
+    call("alloc_growable", byref(growable), c_size_t(64 * MIB), 0, LEGACY)
+    defer(48 * MIB, side)
+    call("resize", growable, c_size_t(48 * MIB))
+    call("free_device", growable, LEGACY)
+
+    call("partition_enter", b"weights", 0, LEGACY)
+    tensor(48 * MIB, LEGACY)
+    call("partition_leave", b"weights", 0, LEGACY)
+    call("partition_discard", b"weights", 0)
+    defer(48 * MIB, side)
+    call("partition_wake", b"weights", 0)
+    assert stratapool.stats().device.live_bytes == 48 * MIB
+
+
+@isolated(STRATAPOOL_DEVICE_LIMIT="64MiB")
+def test_a_request_waits_for_such_blocks_while_another_thread_releases_them():
     side = new_stream()
     on_another_thread(announce_begin)
+    cuda("simHold", side)
+    defer(48 * MIB, side)
+    with ThreadPoolExecutor(2) as threads:
+        threads.submit(call, "framework_empty_cache", 0)
+        time.sleep(0.2)
+        request = threads.submit(tensor, 48 * MIB, LEGACY)
+        time.sleep(0.2)
+        cuda("simRelease")
+    assert request.result()
 
-    def use():
-        block = tensor(32 * MIB, LEGACY)
+
+@isolated()
+def test_a_capture_reuses_its_scratch_that_another_thread_has_freed():
+    home = new_stream()
+    with capture(home):
+        for _ in range(20):
+            block = tensor(32 * MIB, home)
+            on_another_thread(lambda block=block: call("free_device", block, home))
+    assert stratapool.stats().device.peak_reserved_bytes <= 64 * MIB
+
+
+@isolated(STRATAPOOL_DEVICE_LIMIT="64MiB")
+def test_a_capture_does_not_get_back_a_block_that_its_other_streams_may_use():
+    home, side, pointer = new_stream(), new_stream(), c_void_p()
+    with capture(home):
+        block = tensor(48 * MIB, home)
         call("record_stream_until_free", block, side)
-        call("free_device", block, LEGACY)
+        on_another_thread(lambda: call("free_device", block, home))
+        for _ in range(2):
+            assert library.stratapool_framework_alloc(pointer, 48 * MIB, 0, home) == OUT_OF_MEMORY
 
-    for _ in range(5):
-        use()
-    trims = stratapool.trim, lambda: stratapool.trim_to(0), lambda: call("framework_empty_cache", 0)
-    for trim in trims:
-        use()
-        trim()
-        assert stratapool.stats().device.reserved_bytes == 0
+
+@isolated()
+def test_a_graph_holds_an_older_block_after_another_threads_capture_has_come_and_gone():
+    home = new_stream()
+    block = tensor(SIZE, home)
+    with capture(home) as graph:
+        on_another_thread(lambda: (announce_begin(), announce_end()))
+        call("free_device", block, home)
+    call("framework_empty_cache", 0)
+    assert stratapool.stats().device.pending_bytes == SIZE
+    cuda("cuGraphDestroy", graph)
+    call("framework_empty_cache", 0)
+    assert stratapool.stats().device.reserved_bytes == 0
 
 
 @isolated()

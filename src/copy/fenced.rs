@@ -52,6 +52,7 @@ pub(crate) fn queue_fenced<const N: usize>(
     let recorded = Timeline::record_milestone(homes.filter(|_| capture.is_none()), stream, &fence);
     let milestone = (destination.confirm(driver, stream).inspect_err(|_| fence.discard()))
         .and(recorded)
+        .inspect_err(|_| tracked.iter().flatten().for_each(|it| it.uses.on_fence_failed(&it.next)))
         .or_else(|error| outcome.clone().and(Err(error)))?;
     for Prepared { block, uses, next, replaced, .. } in tracked.iter().flatten() {
         uses.finish(block.home(), next, capture, *replaced, milestone.clone());

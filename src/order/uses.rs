@@ -30,6 +30,9 @@ const IDLE_STREAM_LATENCY: Duration = Duration::from_micros(50);
 const CANNOT_FENCE: Error =
     Error::Driver { call: "fencing earlier work", code: code::CAPTURE_UNSUPPORTED };
 
+/// Work that must be waited for has no fence after it.
+const FENCE_FAILED: Error = Error::Driver { call: "an earlier fence", code: code::INVALID_HANDLE };
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Intent {
     Read,
@@ -125,6 +128,8 @@ struct State {
     inherited: u64,
     /// Some work was queued without a fence.
     lost_track: bool,
+    /// Where that was a copy into the block, its stream. No other can be ordered after it.
+    stray_writer: Option<RawStream>,
     /// The block is being freed in the order of a stream that has a slot, and not of its home.
     left_home: bool,
 }
@@ -219,9 +224,20 @@ impl Uses {
         self.0.lock().note(home, done, capture, replaced, Mark::Final(milestone));
     }
 
+    /// In place of the second half: the work may be queued, and its fence is not.
+    pub(crate) fn on_fence_failed(&self, done: &Use) {
+        if done.intent.as_noted() == Intent::Write {
+            self.0.lock().stray_writer = Some(done.stream);
+        }
+    }
+
     /// Puts the block in quarantine when it is freed.
     pub(crate) fn lose_track(&self) {
         self.0.lock().lost_track = true;
+    }
+
+    pub(crate) fn hold_for(&self, graph: &Arc<Graph>) {
+        self.0.lock().hold_for(graph);
     }
 
     pub(crate) fn leave_home(&self) {
@@ -266,9 +282,7 @@ impl Uses {
                 && (intent != Intent::Read || slot.intent != Intent::Read)
         };
         let fence = |slot: &mut Slot| slot.fence()?.cloned().ok_or(CANNOT_FENCE);
-        let lost = state
-            .lost_track
-            .then_some(Err(Error::Driver { call: "an earlier fence", code: code::INVALID_HANDLE }));
+        let lost = state.lost_track.then_some(Err(FENCE_FAILED));
         lost.into_iter().chain(state.slots.iter_mut().filter(matters).map(fence)).collect()
     }
 
@@ -324,6 +338,11 @@ impl Uses {
 }
 
 impl State {
+    fn hold_for(&mut self, graph: &Arc<Graph>) {
+        self.graphs.retain(|held| held.id != graph.id && !held.is_gone());
+        self.graphs.push(graph.clone());
+    }
+
     /// The fence of an earlier read on the very same stream, if no write has come since. That read has
     /// done all the waiting, as for weights that every launch reads.
     fn repeated_read(&self, next: &Use, stream_id: Option<u64>) -> Option<Fence> {
@@ -349,6 +368,11 @@ impl State {
         next: &Use,
         destination: &Destination,
     ) -> Result<Option<SlotNumber>> {
+        let is_ordered =
+            next.intent != Intent::Unordered && !matches!(next.tracking, Tracking::None);
+        if is_ordered && self.stray_writer.is_some_and(|writer| writer != next.stream) {
+            return Err(FENCE_FAILED);
+        }
         let capture = destination.capture();
         let at_home = home.is_some_and(|home| home.stream.raw == next.stream);
         match home {
@@ -365,14 +389,12 @@ impl State {
         if let Some(graph) = &destination.0
             && !(at_home && in_home_graph)
         {
-            self.graphs.retain(|held| held.id != graph.id && !held.is_gone());
-            self.graphs.push(graph.clone());
+            self.hold_for(graph);
         }
         if let Some(home) = home
             && !at_home
             && self.inherited != CLEAN
-            && next.intent != Intent::Unordered
-            && !matches!(next.tracking, Tracking::None)
+            && is_ordered
         {
             let cover = match capture {
                 None => home.timeline.cover(self.inherited, Need::Order)?,

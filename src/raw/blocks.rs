@@ -171,7 +171,7 @@ impl Blocks {
     /// Returns the idle memory of every pool, and says how much of each.
     pub fn trim(&self) -> Vec<Result<usize>> {
         self.forget_former_devices();
-        let pageable = self.deferred.release().and(self.pageable.trim().map_err(Into::into));
+        let pageable = self.pageable.trim().map_err(Into::into);
         Device::opened().map(Device::trim).chain([pageable]).collect()
     }
 
@@ -305,7 +305,7 @@ impl Blocks {
         // SAFETY: the caller's promise.
         let record = |_| users.iter().try_for_each(|&(user, of)| unsafe { entry.record(of, user) });
         let outcome = entry.device.map_or(Ok(()), record).and_then(|()| match &mut entry.block.0 {
-            Origin::Pooled(Held::Owned(block)) => Ok(resize(block, len)?),
+            Origin::Pooled(Held::Owned(block)) => self.deferred.yielding_to(|| resize(block, len)),
             _ => unreachable!("the index owns whole blocks"),
         });
         self.live.shard(address).insert(address, Arc::new(entry));
@@ -366,8 +366,14 @@ impl Entry {
         stream: Option<Handle>,
         capturers: Capturers,
     ) -> Result<bool> {
-        // A graph that is being captured may have used the block.
-        if let Some(stream) = stream.filter(|_| capturers != Capturers::Nobody)
+        // A graph that is being captured may have used the block. If it allocated it, it holds it anyway.
+        let is_scratch = self.home.is_some_and(|(home, _)| home.is_capturing);
+        let may_be_in_graph = match capturers {
+            Capturers::Nobody => false,
+            Capturers::ThisThread => true,
+            Capturers::Others => !is_scratch,
+        };
+        if let Some(stream) = stream.filter(|_| may_be_in_graph)
             // SAFETY: the caller's promise.
             && unsafe { device.is_capturing(stream) }?
         {

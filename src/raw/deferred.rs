@@ -4,25 +4,33 @@ use std::mem::{ManuallyDrop, take};
 
 use super::devices::Device;
 use super::error::Result;
-use crate::allocator::{Block, Origin};
+use crate::allocator::{Block, Held, Origin};
 use crate::backend::cuda::unless_capturing;
 use crate::error::Error::OutOfMemory;
-use crate::sync::Ordering::Relaxed;
-use crate::sync::unmodelled::{AtomicBool, Mutex};
+use crate::sync::Ordering::{Acquire, Relaxed, Release};
+use crate::sync::unmodelled::{AtomicBool, AtomicU64, Mutex};
 
 /// PyTorch announces a `MemPool` as it does a capture, and that can last as long as the program.
 const MOST_BYTES: usize = 512 << 20;
 const MOST_BLOCKS: usize = 4096;
+/// Other threads can take what a release has freed, and defer it again.
+const MOST_RETRIES: usize = 16;
 
 /// They count as live until they are released.
 #[derive(Default)]
 pub struct Deferred {
     blocks: Mutex<Vec<Block<'static>>>,
     is_large: AtomicBool,
+    /// A request that needs the memory waits here for another thread's release.
+    releasing: Mutex<()>,
+    /// How many releases have freed anything.
+    releases: AtomicU64,
 }
 
 impl Deferred {
     pub(super) fn push(&self, block: Block<'static>) {
+        // A recorded stream may have joined the block's capture since, and no fence covers that work.
+        pooled(&block).inspect(|held| held.outlast_own_graph());
         let mut blocks = self.blocks.lock();
         blocks.push(block);
         if blocks.len() > MOST_BLOCKS || blocks.iter().map(Block::len).sum::<usize>() > MOST_BYTES {
@@ -32,38 +40,44 @@ impl Deferred {
 
     /// A capture has ended.
     pub fn release_unless_capturing(&self) -> Result<()> {
-        unless_capturing(|| ()).map_or(Ok(()), |()| self.release().map(drop))
+        unless_capturing(|| ()).map_or(Ok(()), |()| self.release())
     }
 
     /// Makes a request, and releases the blocks if they are many or it needs their memory. That may take a
     /// wait, which is why a free leaves it to this.
     #[inline]
-    pub(super) fn yielding_to<R>(
+    pub fn yielding_to<R>(
         &self,
-        request: impl Fn() -> crate::error::Result<R>,
+        mut request: impl FnMut() -> crate::error::Result<R>,
     ) -> Result<R> {
         if self.is_large.load(Relaxed) {
             self.release()?;
         }
-        Ok(match request() {
-            Err(OutOfMemory(_)) if self.release()? => request(),
-            outcome => outcome,
-        }?)
+        for _ in 0..MOST_RETRIES {
+            let releases = self.releases.load(Acquire);
+            let outcome = request();
+            if matches!(outcome, Err(OutOfMemory(_))) {
+                self.release()?;
+                if self.releases.load(Acquire) != releases {
+                    continue;
+                }
+            }
+            return Ok(outcome?);
+        }
+        Ok(request()?)
     }
 
-    /// Says whether there were any. They outlast all that is queued on any device, since their streams may be
-    /// gone by now. During a capture that takes a wait. If it fails, they are leaked.
-    pub fn release(&self) -> Result<bool> {
+    /// The blocks outlast all that is queued on any device, since their streams may be gone by now. During a
+    /// capture that takes a wait. If it fails, they are leaked.
+    pub fn release(&self) -> Result<()> {
+        let _releasing = self.releasing.lock();
         self.is_large.store(false, Relaxed);
         let blocks = take(&mut *self.blocks.lock());
         if blocks.is_empty() {
-            return Ok(false);
+            return Ok(());
         }
         let blocks = ManuallyDrop::new(blocks);
-        let held = blocks.iter().filter_map(|block| match &block.0 {
-            Origin::Pooled(held) => Some(held),
-            _ => None,
-        });
+        let held = blocks.iter().filter_map(pooled);
         for device in Device::opened() {
             let context = device.context().handle;
             match device.fence()? {
@@ -74,6 +88,14 @@ impl Deferred {
         // A home on the legacy stream would take those fences for its own, and not wait for them.
         held.for_each(|it| it.leave_home());
         drop(ManuallyDrop::into_inner(blocks));
-        Ok(true)
+        self.releases.fetch_add(1, Release);
+        Ok(())
+    }
+}
+
+fn pooled<'a>(block: &'a Block<'static>) -> Option<&'a Held<'static>> {
+    match &block.0 {
+        Origin::Pooled(held) => Some(held),
+        _ => None,
     }
 }

@@ -267,6 +267,13 @@ impl RawBlock {
         self.uses().finish(None, &work, None, None, fence.into());
     }
 
+    /// Keeps a block that a capture allocated from reuse, in that capture too, until its graph is gone.
+    pub(crate) fn outlast_own_graph(&self) {
+        if let Some(graph) = self.home().and_then(|home| home.graph.as_ref()) {
+            self.uses().hold_for(graph);
+        }
+    }
+
     /// Orders work that is about to be queued: see [`Uses::begin`].
     pub(crate) fn begin(&self, next: Use) -> Result<Option<Fence>> {
         let (Some(uses), Some(driver)) = (self.tracked_uses()?, &self.shared().driver) else {

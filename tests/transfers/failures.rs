@@ -71,6 +71,16 @@ fn pinned_memory_cannot_be_read_or_written_beside_an_unfenced_copy() {
 }
 
 #[test]
+fn no_other_stream_writes_what_a_copy_with_no_fence_may_still_overwrite() {
+    let (sim, pool, stream, sevens) = start(KIB);
+    let (mut copy, other) = (pool.device(&stream).zeros::<u8>(KIB).unwrap(), sim.new_stream());
+    after_a_copy(&sim, || Err(SimFault::InvalidValue));
+    assert!(copy.copy_from(&sevens, &other).is_err());
+    assert!(matches!(copy.fill_zeros(&stream), Err(Error::Driver { code: 400, .. })));
+    copy.fill_zeros(&other).unwrap();
+}
+
+#[test]
 fn a_panic_in_a_copy_to_a_slice_of_pinned_memory_still_waits_for_it() {
     let (sim, pool, stream, sevens) = start(KIB);
     let mut pinned = pool.pinned().zeros(KIB).unwrap();

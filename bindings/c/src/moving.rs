@@ -88,13 +88,13 @@ unsafe fn text<'a>(name: *const c_char) -> Result<&'a str> {
 unsafe fn with_partition(
     name: *const c_char,
     device: c_int,
-    call: impl FnOnce(Partition) -> stratapool::Result<()>,
+    call: impl Fn(&Partition) -> stratapool::Result<()>,
 ) -> Status {
     boundary(|| {
+        let all = Blocks::get()?;
         // SAFETY: the caller's promise.
-        let partition =
-            Blocks::get()?.partition(unsafe { text(name) }?, ordinal_to_open(device)?)?;
-        Ok(call(partition).map_err(raw::Error::from)?)
+        let partition = all.partition(unsafe { text(name) }?, ordinal_to_open(device)?)?;
+        Ok(all.deferred.yielding_to(|| call(&partition))?)
     })
 }
 

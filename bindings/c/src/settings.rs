@@ -49,7 +49,7 @@ pub extern "C" fn stratapool_set_release_after(seconds: f64) -> Status {
 /// `released` is null or can be written.
 unsafe fn trim_to(device: c_int, kind: Limited, bytes: usize, released: *mut usize) -> Status {
     boundary(|| {
-        Blocks::get()?.deferred.release()?;
+        Blocks::get()?;
         let given =
             Device::if_opened(ordinal(device)?)?.map_or(Ok(0), |it| it.trim_to(kind, bytes))?;
         if let Some(released) = NonNull::new(released) {

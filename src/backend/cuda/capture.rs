@@ -18,8 +18,8 @@ const ACTIVE: u32 = 1;
 /// How many captures are under way, as far as a framework or the interposer has said.
 static ANNOUNCED: RwLock<usize> = RwLock::new(0);
 
-/// The thread that has announced them all for a framework, if one has. It changes only with their number.
-static SOLE_ANNOUNCER: Mutex<Option<ThreadId>> = Mutex::new(None);
+/// The thread of each that a framework has announced. It changes only with their number.
+static ANNOUNCERS: Mutex<Vec<ThreadId>> = Mutex::new(Vec::new());
 
 thread_local! {
     /// Their number, while this thread keeps it from changing. A second lock would queue behind a writer
@@ -48,12 +48,16 @@ pub(super) fn all_are_announced() -> bool {
 
 /// A framework is about to begin a capture, or has ended one.
 pub fn announce_capture(begins: bool) {
-    let (mut count, this) = (ANNOUNCED.write(), Some(ThreadId::current()));
-    if begins {
-        let mut sole = SOLE_ANNOUNCER.lock();
-        *sole = this.filter(|_| *count == 0 || *sole == this);
-    }
-    *count = count.saturating_add_signed(if begins { 1 } else { -1 });
+    change_captures(|| {
+        let (mut threads, this) = (ANNOUNCERS.lock(), ThreadId::current());
+        match threads.iter().position(|&thread| thread == this) {
+            _ if begins => threads.push(this),
+            Some(own) => _ = threads.swap_remove(own),
+            // It has ended another thread's, and nothing says whose.
+            None => threads.clear(),
+        }
+        ((), if begins { 1 } else { -1 })
+    });
 }
 
 /// Makes a call that begins or ends a capture, while the pool makes none that could race with it. The call
@@ -86,9 +90,10 @@ pub(crate) fn beside_captures<R>(step: impl FnOnce(Capturers) -> R) -> R {
     let lock = freeze();
     let count = lock.as_deref().copied().or(FROZEN.get());
     let _thaw = Thaw(FROZEN.replace(count));
+    let own = || ANNOUNCERS.lock().iter().filter(|&&it| it == ThreadId::current()).count();
     step(match count {
         Some(0) => Capturers::Nobody,
-        _ if *SOLE_ANNOUNCER.lock() == Some(ThreadId::current()) => Capturers::ThisThread,
+        Some(count) if own() == count => Capturers::ThisThread,
         _ => Capturers::Others,
     })
 }
