@@ -12,7 +12,7 @@ use crate::cache::{BlockSpec, Cache, Pick};
 use crate::error::{Error, OutOfMemory, Result};
 use crate::heap::{Area, Backing, Wanted, Zone};
 use crate::order::{CLEAN, Need};
-use crate::policy::{self, SEGMENT_GRACE, TRIM_GRACE};
+use crate::policy::{self, OVERTAKEN_GRACE, SEGMENT_GRACE, TRIM_GRACE};
 use crate::range::Placed;
 
 /// One request's slow path. [`serve`](Self::serve) has the steps in order, cheapest first.
@@ -28,6 +28,8 @@ pub(super) struct Miss<'a> {
     is_work_queued: bool,
     has_trimmed_neighbours: bool,
     has_awaited_addresses: bool,
+    /// The pool's total when this request was first overtaken.
+    total_requested: Option<u64>,
 }
 
 impl<'a> Miss<'a> {
@@ -44,6 +46,7 @@ impl<'a> Miss<'a> {
             is_work_queued: false,
             has_trimmed_neighbours: false,
             has_awaited_addresses: false,
+            total_requested: None,
         }
     }
 
@@ -323,15 +326,21 @@ impl<'a> Miss<'a> {
         if patience.pause(obstacles.lasting, grace) {
             return Ok(());
         }
-        // A busy thread can fence its idle memory just after this one has looked, and hide it again with its
-        // next free.
         let failure = self.failure(at_limit, ceiling);
-        let fits_now = failure.headroom.largest_fit >= self.spec.len;
-        let is_overtaken =
-            is_hopeful && self.spec.may_wait && fits_now && obstacles.has_other_threads;
-        (is_overtaken && patience.pause(obstacles.lasting, TRIM_GRACE))
-            .then_some(())
-            .ok_or_else(|| failure.into_error())
+        match self.grace_if_overtaken(&failure).filter(|_| obstacles.has_other_threads) {
+            Some(grace) if patience.pause(obstacles.lasting, grace) => Ok(()),
+            _ => Err(failure.into_error()),
+        }
+    }
+
+    /// Another thread can fence its idle memory just after this one has looked, and hide it again with its next
+    /// free. So a request that fits by now tries again, and for longer if that thread is seen to be busy.
+    fn grace_if_overtaken(&mut self, failure: &OutOfMemory) -> Option<Duration> {
+        (self.spec.may_wait && failure.headroom.largest_fit >= self.spec.len).then(|| {
+            let total = failure.usage.total_requested_bytes;
+            let is_busy = *self.total_requested.get_or_insert(total) != total;
+            if is_busy { OVERTAKEN_GRACE } else { TRIM_GRACE }
+        })
     }
 
     fn gather(&self, reach: Reach) -> Gather<'a> {
