@@ -180,9 +180,6 @@ pub(crate) fn is_sweep_due(caches: usize, after_last_sweep: usize) -> bool {
 
 /// How long `trim` gives queued work to finish, and a request gives a thread to fence its stream.
 pub(crate) const TRIM_GRACE: Duration = Duration::from_millis(50);
-/// How long a request that fits keeps trying beside a busy thread, which on a loaded machine can outrun it for
-/// many time slices.
-pub(crate) const OVERTAKEN_GRACE: Duration = Duration::from_secs(1);
 /// Long enough for a fence on an idle stream to pass.
 pub(crate) const GENTLE_GRACE: Duration = Duration::from_micros(500);
 /// A segment cannot move, so a request that needs one back gives its work this long to finish.

@@ -81,6 +81,8 @@ pub(crate) struct Headroom {
     pub stranded: usize,
     /// The largest request that would be served.
     pub largest_fit: usize,
+    /// The same from whole pages or segments alone, which serve every partition.
+    pub largest_fresh: usize,
 }
 
 impl fmt::Display for Headroom {

@@ -24,7 +24,7 @@ pub(crate) use milestone::Milestone;
 pub(crate) use part::Part;
 pub(crate) use stream::Need;
 pub(crate) use timeline::{CLEAN, Cover, GRAPH_ONLY, Timeline};
-pub(crate) use timelines::Timelines;
+pub(crate) use timelines::{Timelines, Waiter};
 pub(crate) use uses::{Intent, SlotNumber, Tracking, UnderWay, Use, Uses};
 pub(crate) use wait::Wait;
 pub(crate) use wakefulness::{Awake, Wakefulness};

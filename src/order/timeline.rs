@@ -32,6 +32,8 @@ pub(crate) struct Timeline {
     /// How many more fences its thread records for memory that was wanted. One would not do: the next free
     /// could merge with that memory before the other thread has taken it.
     fences_wanted: AtomicUsize,
+    /// How many of the pool's requests are [waiting](super::Waiter).
+    waiters: Arc<AtomicUsize>,
     /// Whether another thread may still fence the stream once, for what was freed while it was lazy.
     may_fence_from_outside: AtomicBool,
     passed: Arc<AtomicU64>,
@@ -54,7 +56,7 @@ pub(crate) enum Cover {
 }
 
 impl Timeline {
-    pub(super) fn new(stream: Arc<Stream>) -> Self {
+    pub(super) fn new(stream: Arc<Stream>, waiters: Arc<AtomicUsize>) -> Self {
         let fence_from = match stream.kind {
             StreamKind::Borrowed => 0,
             // No other thread can fence it without making all such streams wait for each other.
@@ -65,6 +67,7 @@ impl Timeline {
             eager: stream.kind == StreamKind::Borrowed,
             fence_from: fence_from.into(),
             fences_wanted: 0.into(),
+            waiters,
             may_fence_from_outside: AtomicBool::new(true),
             stream,
             epoch: AtomicU64::new(GRAPH_ONLY + 1),
@@ -228,6 +231,7 @@ impl Timeline {
             let one_less = |left: usize| Some(left.saturating_sub(1));
             if self.fences_wanted.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_less)
                 <= Ok(1)
+                && self.waiters.load(Ordering::Relaxed) == 0
             {
                 self.fence_from.store(SHARED, Ordering::Relaxed);
             }

@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::policy::is_sweep_due;
 use crate::process::ForkEpoch;
 use crate::sync::Ordering;
-use crate::sync::unmodelled::{AtomicBool, Mutex};
+use crate::sync::unmodelled::{AtomicBool, AtomicUsize, Mutex};
 
 #[derive(Default)]
 pub(crate) struct Timelines {
@@ -19,11 +19,27 @@ pub(crate) struct Timelines {
     by_stream: Mutex<(BTreeMap<StreamKey, Weak<Timeline>>, usize)>,
     /// Whether a thread has wanted memory that another's stream had freed.
     is_shared: AtomicBool,
+    waiters: Arc<AtomicUsize>,
+}
+
+/// A request is waiting for room, until this drops. Meanwhile a thread whose memory is wanted goes on fencing
+/// every free, however many it makes between two looks of that request.
+pub(crate) struct Waiter<'a>(&'a AtomicUsize);
+
+impl Drop for Waiter<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Relaxed);
+    }
 }
 
 impl Timelines {
     pub(crate) fn on_wanted_elsewhere(&self) {
         self.is_shared.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn waiter(&self) -> Waiter<'_> {
+        self.waiters.fetch_add(1, Ordering::Relaxed);
+        Waiter(&self.waiters)
     }
 
     pub(crate) fn of(
@@ -35,7 +51,7 @@ impl Timelines {
         if let Some(timeline) = timelines.get(&stream.key()).and_then(Weak::upgrade) {
             return Ok(timeline);
         }
-        let new = Timeline::new(Stream::hold(driver, stream)?);
+        let new = Timeline::new(Stream::hold(driver, stream)?, self.waiters.clone());
         let is_shared = self.is_shared.load(Ordering::Relaxed);
         let new = Arc::new(if is_shared { new.shared_from_the_start() } else { new });
         if is_sweep_due(timelines.len(), *after_sweep) {

@@ -11,9 +11,10 @@ use crate::backend::{Fence, about_to_poll};
 use crate::cache::{BlockSpec, Cache, Pick};
 use crate::error::{Error, OutOfMemory, Result};
 use crate::heap::{Area, Backing, Wanted, Zone};
-use crate::order::{CLEAN, Need};
-use crate::policy::{self, OVERTAKEN_GRACE, SEGMENT_GRACE, TRIM_GRACE};
+use crate::order::{CLEAN, Need, Waiter};
+use crate::policy::{self, SEGMENT_GRACE, TRIM_GRACE};
 use crate::range::Placed;
+use crate::stats::Headroom;
 
 /// One request's slow path. [`serve`](Self::serve) has the steps in order, cheapest first.
 pub(super) struct Miss<'a> {
@@ -28,8 +29,7 @@ pub(super) struct Miss<'a> {
     is_work_queued: bool,
     has_trimmed_neighbours: bool,
     has_awaited_addresses: bool,
-    /// The pool's total when this request was first overtaken.
-    total_requested: Option<u64>,
+    waiter: Option<Waiter<'a>>,
 }
 
 impl<'a> Miss<'a> {
@@ -46,7 +46,7 @@ impl<'a> Miss<'a> {
             is_work_queued: false,
             has_trimmed_neighbours: false,
             has_awaited_addresses: false,
-            total_requested: None,
+            waiter: None,
         }
     }
 
@@ -315,6 +315,7 @@ impl<'a> Miss<'a> {
             return Ok(());
         }
         let obstacles = self.tiers.obstacles(self.cache);
+        self.waiter.get_or_insert_with(|| self.tiers.timelines.waiter());
         let is_hopeful =
             self.is_work_queued && obstacles.will_yield_to_work(self.spec.len, ceiling);
         let grace = match (has_segments && obstacles.awaits_work, obstacles.awaits_a_thread) {
@@ -326,21 +327,15 @@ impl<'a> Miss<'a> {
         if patience.pause(obstacles.lasting, grace) {
             return Ok(());
         }
+        // A busy thread can fence its idle memory just after this one has looked, and hide it again with its
+        // next free. A gap between blocks is less of a sign, since it may be another partition's.
         let failure = self.failure(at_limit, ceiling);
-        match self.grace_if_overtaken(&failure).filter(|_| obstacles.has_other_threads) {
-            Some(grace) if patience.pause(obstacles.lasting, grace) => Ok(()),
-            _ => Err(failure.into_error()),
-        }
-    }
-
-    /// Another thread can fence its idle memory just after this one has looked, and hide it again with its next
-    /// free. So a request that fits by now tries again, and for longer if that thread is seen to be busy.
-    fn grace_if_overtaken(&mut self, failure: &OutOfMemory) -> Option<Duration> {
-        (self.spec.may_wait && failure.headroom.largest_fit >= self.spec.len).then(|| {
-            let total = failure.usage.total_requested_bytes;
-            let is_busy = *self.total_requested.get_or_insert(total) != total;
-            if is_busy { OVERTAKEN_GRACE } else { TRIM_GRACE }
-        })
+        let Headroom { largest_fit, largest_fresh, .. } = failure.headroom;
+        let fits_now = self.spec.len <= if is_hopeful { largest_fit } else { largest_fresh };
+        let is_overtaken = self.spec.may_wait && fits_now && obstacles.has_other_threads;
+        (is_overtaken && patience.pause(obstacles.lasting, TRIM_GRACE))
+            .then_some(())
+            .ok_or_else(|| failure.into_error())
     }
 
     fn gather(&self, reach: Reach) -> Gather<'a> {

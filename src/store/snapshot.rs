@@ -50,6 +50,7 @@ pub(super) fn headroom(tiers: &Tiers, backing: &Backing, ceiling: usize) -> Head
     Headroom {
         stranded: usage(tiers, None).cached_bytes.saturating_sub(whole),
         largest_fit: runs.iter().map(|run| run.len).fold(longest.max(fresh), usize::max),
+        largest_fresh: fresh,
     }
 }
 

@@ -123,3 +123,13 @@ fn a_busy_thread_keeps_no_long_run_of_small_blocks_from_a_request_that_needs_it(
         });
     }
 }
+
+#[test]
+fn a_request_does_not_wait_beside_another_thread_for_a_gap_in_another_partition() {
+    let rig = Simulated::start(HeapMode::Pages);
+    let (pool, a, b) = (rig.build(rig.builder().device_limit(2 * MIB)), rig.stream(), rig.stream());
+    let _inside = pool.partition("weights").device(&a).zeros::<u8>(MIB).unwrap();
+    rig.sim.synchronize().unwrap();
+    thread::scope(|scope| _ = scope.spawn(|| assert!(take(&pool, &b, 512 * KIB).is_err())));
+    assert_eq!(pool.report().device.limit_waits, 0);
+}
