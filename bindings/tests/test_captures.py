@@ -150,6 +150,9 @@ def test_whatever_needs_such_blocks_gets_them_back():
         defer(48 * MIB, side)
     call("framework_empty_cache", 0)
     assert stratapool.stats().device.reserved_bytes == 0
+    defer(48 * MIB, side)
+    call("framework_release_deferred")
+    assert stratapool.stats().device.live_bytes == 0
 
     call("alloc_growable", byref(growable), c_size_t(64 * MIB), 0, LEGACY)
     defer(48 * MIB, side)
@@ -176,6 +179,8 @@ def test_a_request_waits_for_such_blocks_while_another_thread_releases_them():
         time.sleep(0.2)
         request = threads.submit(tensor, 48 * MIB, LEGACY)
         time.sleep(0.2)
+        faulthandler.dump_traceback_later(60, exit=True)
+        announce_end()  # which does not wait
         cuda("simRelease")
     assert request.result()
 

@@ -370,9 +370,6 @@ impl State {
     ) -> Result<Option<SlotNumber>> {
         let is_ordered =
             next.intent != Intent::Unordered && !matches!(next.tracking, Tracking::None);
-        if is_ordered && self.stray_writer.is_some_and(|writer| writer != next.stream) {
-            return Err(FENCE_FAILED);
-        }
         let capture = destination.capture();
         let at_home = home.is_some_and(|home| home.stream.raw == next.stream);
         match home {
@@ -412,7 +409,12 @@ impl State {
         let replaced = self.slot_to_replace(next, capture);
         // A borrowed home may have been destroyed, if this use is what frees the block.
         let at_home = at_home && next.intent != Intent::Unordered;
-        self.wait_for_conflicts(next, capture, at_home, replaced).map(|()| replaced)
+        self.wait_for_conflicts(next, capture, at_home, replaced)?;
+        // This comes last, since cudarc defers the error and queues its work all the same.
+        if is_ordered && self.stray_writer.is_some_and(|writer| writer != next.stream) {
+            return Err(FENCE_FAILED);
+        }
+        Ok(replaced)
     }
 
     /// One whose part lies in that of `next`, or else the nearest if there are too many.

@@ -1,6 +1,7 @@
 //! Freed blocks whose streams could not be fenced, since another thread had announced a capture.
 
 use std::mem::{ManuallyDrop, take};
+use std::time::{Duration, Instant};
 
 use super::devices::Device;
 use super::error::Result;
@@ -8,19 +9,20 @@ use crate::allocator::{Block, Held, Origin};
 use crate::backend::cuda::unless_capturing;
 use crate::error::Error::OutOfMemory;
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
-use crate::sync::unmodelled::{AtomicBool, AtomicU64, Mutex};
+use crate::sync::unmodelled::{AtomicBool, AtomicU64, Mutex, MutexGuard};
 
 /// PyTorch announces a `MemPool` as it does a capture, and that can last as long as the program.
 const MOST_BYTES: usize = 512 << 20;
 const MOST_BLOCKS: usize = 4096;
 /// Other threads can take what a release has freed, and defer it again.
-const MOST_RETRIES: usize = 16;
+const RETRY_FOR: Duration = Duration::from_secs(1);
 
 /// They count as live until they are released.
 #[derive(Default)]
 pub struct Deferred {
     blocks: Mutex<Vec<Block<'static>>>,
-    is_large: AtomicBool,
+    /// The next request is to release them.
+    is_due: AtomicBool,
     /// A request that needs the memory waits here for another thread's release.
     releasing: Mutex<()>,
     /// How many releases have freed anything.
@@ -34,13 +36,20 @@ impl Deferred {
         let mut blocks = self.blocks.lock();
         blocks.push(block);
         if blocks.len() > MOST_BLOCKS || blocks.iter().map(Block::len).sum::<usize>() > MOST_BYTES {
-            self.is_large.store(true, Relaxed);
+            self.is_due.store(true, Relaxed);
         }
     }
 
-    /// A capture has ended.
+    /// A capture has ended. If another thread is releasing, which may take a wait, this leaves the rest to the
+    /// next request.
     pub fn release_unless_capturing(&self) -> Result<()> {
-        unless_capturing(|| ()).map_or(Ok(()), |()| self.release())
+        if unless_capturing(|| ()).is_some() && !self.blocks.lock().is_empty() {
+            match self.releasing.try_lock() {
+                Some(releasing) => self.release_with(releasing)?,
+                None => self.is_due.store(true, Relaxed),
+            }
+        }
+        Ok(())
     }
 
     /// Makes a request, and releases the blocks if they are many or it needs their memory. That may take a
@@ -50,13 +59,16 @@ impl Deferred {
         &self,
         mut request: impl FnMut() -> crate::error::Result<R>,
     ) -> Result<R> {
-        if self.is_large.load(Relaxed) {
+        if self.is_due.load(Relaxed) {
             self.release()?;
         }
-        for _ in 0..MOST_RETRIES {
+        let mut first_failure = None;
+        loop {
             let releases = self.releases.load(Acquire);
             let outcome = request();
-            if matches!(outcome, Err(OutOfMemory(_))) {
+            if matches!(outcome, Err(OutOfMemory(_)))
+                && first_failure.get_or_insert_with(Instant::now).elapsed() < RETRY_FOR
+            {
                 self.release()?;
                 if self.releases.load(Acquire) != releases {
                     continue;
@@ -64,14 +76,16 @@ impl Deferred {
             }
             return Ok(outcome?);
         }
-        Ok(request()?)
     }
 
     /// The blocks outlast all that is queued on any device, since their streams may be gone by now. During a
     /// capture that takes a wait. If it fails, they are leaked.
     pub fn release(&self) -> Result<()> {
-        let _releasing = self.releasing.lock();
-        self.is_large.store(false, Relaxed);
+        self.release_with(self.releasing.lock())
+    }
+
+    fn release_with(&self, _releasing: MutexGuard<()>) -> Result<()> {
+        self.is_due.store(false, Relaxed);
         let blocks = take(&mut *self.blocks.lock());
         if blocks.is_empty() {
             return Ok(());

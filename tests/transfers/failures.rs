@@ -76,7 +76,14 @@ fn no_other_stream_writes_what_a_copy_with_no_fence_may_still_overwrite() {
     let (mut copy, other) = (pool.device(&stream).zeros::<u8>(KIB).unwrap(), sim.new_stream());
     after_a_copy(&sim, || Err(SimFault::InvalidValue));
     assert!(copy.copy_from(&sevens, &other).is_err());
-    assert!(matches!(copy.fill_zeros(&stream), Err(Error::Driver { code: 400, .. })));
+    let waits = Arc::new(AtomicUsize::new(0));
+    let seen = waits.clone();
+    sim.intercept(move |call| {
+        seen.fetch_add(usize::from(call == Call::WaitOnStream), SeqCst);
+        Ok(())
+    });
+    assert!(matches!(copy.fill_zeros(&sim.new_stream()), Err(Error::Driver { code: 400, .. })));
+    assert!(waits.load(SeqCst) > 0, "cudarc would go on, and must follow the earlier work");
     copy.fill_zeros(&other).unwrap();
 }
 

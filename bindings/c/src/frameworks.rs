@@ -81,6 +81,13 @@ pub extern "C" fn stratapool_framework_empty_cache(device: c_int) -> Status {
     })
 }
 
+/// Lets a trim have the blocks that were freed beside another thread's capture. If there are any, it waits for
+/// the GPU.
+#[unsafe(no_mangle)]
+pub extern "C" fn stratapool_framework_release_deferred() -> Status {
+    boundary(|| Ok(Blocks::get()?.deferred.release()?))
+}
+
 /// Says quickly how much device memory is reserved. `changes` changes whenever the runs below do.
 #[unsafe(no_mangle)]
 pub extern "C" fn stratapool_framework_layout(

@@ -11,6 +11,7 @@ stratapool_status stratapool_framework_free_when_idle(void *pointer);
 stratapool_status stratapool_framework_record(void *pointer, stratapool_stream, int device);
 stratapool_status stratapool_framework_open(int device);
 stratapool_status stratapool_framework_empty_cache(int device);
+stratapool_status stratapool_framework_release_deferred();
 stratapool_status stratapool_framework_layout(int device, size_t *reserved, uint64_t *changes);
 stratapool_status stratapool_framework_runs(int device,
                                             void (*visit)(void *context, size_t start, size_t end),

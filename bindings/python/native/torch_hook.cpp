@@ -94,7 +94,10 @@ void stratapool_torch_record_stream(void *pointer, stratapool_stream stream) {
     }
 }
 
-void stratapool_torch_empty_cache() { check(stratapool_trim(nullptr)); }
+void stratapool_torch_empty_cache() {
+    check(stratapool_framework_release_deferred());
+    check(stratapool_trim(nullptr));
+}
 
 // With no function here, PyTorch would drop the limit in silence.
 void stratapool_torch_set_memory_fraction(double, int) {

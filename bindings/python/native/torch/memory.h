@@ -117,6 +117,7 @@ class Memory {
             return native_.raw_alloc_with_stream(size, stream);
         } catch (const c10::OutOfMemoryError &) {
             shrink_pools(NO_POOL);
+            check(stratapool_framework_release_deferred());
             size_t released = 0;
             check(stratapool_trim_device_to(device, 0, &released));
             if (released == 0) throw;
