@@ -6,7 +6,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from ctypes import byref, c_size_t, c_void_p
+from ctypes import CFUNCTYPE, byref, c_size_t, c_void_p
 
 import pytest
 import stratapool
@@ -172,16 +172,19 @@ def test_whatever_needs_such_blocks_gets_them_back():
 def test_a_request_waits_for_such_blocks_while_another_thread_releases_them():
     side = new_stream()
     on_another_thread(announce_begin)
-    cuda("simHold", side)
+    faulthandler.dump_traceback_later(60, exit=True)
+    is_done = threading.Event()
+    work = CFUNCTYPE(None, c_void_p)(lambda _: is_done.wait())
     defer(48 * MIB, side)
+    cuda("cuLaunchHostFunc", side, work, None)
     with ThreadPoolExecutor(2) as threads:
-        threads.submit(call, "framework_empty_cache", 0)
+        release = threads.submit(call, "framework_empty_cache", 0)
         time.sleep(0.2)
         request = threads.submit(tensor, 48 * MIB, LEGACY)
         time.sleep(0.2)
-        faulthandler.dump_traceback_later(60, exit=True)
         announce_end()  # which does not wait
-        cuda("simRelease")
+        assert not release.done()
+        is_done.set()
     assert request.result()
 
 
