@@ -13,6 +13,8 @@ use crate::common::*;
 
 const THREADS: u64 = 16;
 const STREAMS: usize = 32;
+/// A little less than the threads keep live on average.
+const ROOM: usize = 88 * MIB;
 
 struct Stamped {
     buffer: DeviceBuffer<u32>,
@@ -82,6 +84,14 @@ fn nap(rig: &Gpu, pool: &Pool, stream: &Stream<Gpu>, seed: u32) {
 
 fn soak(rig: &Gpu, pool: &Pool, streams: &[Stream<Gpu>]) {
     let seconds = std::env::var("SOAK_SECONDS").map_or(3, |text| text.parse().unwrap());
+    let (verified, refused) = churn(rig, pool, streams, seconds);
+    let moves = pool.stats().device.page_moves;
+    println!("{verified} blocks verified, {refused} requests refused, {moves} pages moved");
+    assert!(verified > 0 && refused > 0 && moves > 0, "the pool was never under pressure");
+}
+
+/// Returns how many blocks were verified, and how many requests refused.
+fn churn(rig: &Gpu, pool: &Pool, streams: &[Stream<Gpu>], seconds: u64) -> (u64, u64) {
     let end = Instant::now() + Duration::from_secs(seconds);
     let wrong = pool.device(&streams[0]).zeros::<u64>(1).unwrap();
     rig.sync_all();
@@ -155,18 +165,21 @@ fn soak(rig: &Gpu, pool: &Pool, streams: &[Stream<Gpu>]) {
     rig.sync_all();
     assert_eq!(wrong.to_vec().unwrap(), [0], "wrong words");
     rig.audit(pool);
-    let moves = pool.stats().device.page_moves;
-    println!("{} B overflowed", pool.stats().overflow.total_requested_bytes);
-    println!("{} blocks verified, {} requests refused, {moves} pages moved", counts.0, counts.1);
-    assert!(counts.0 > 0 && moves > 0, "the pool was never under pressure");
+    counts
 }
 
-/// Streams that have run each kernel, so that the driver has made what it needs for them.
+/// The driver takes device memory for its first streams, graphs and events, and keeps it. A pool that is
+/// gone afterwards has it do so now.
 fn warm_streams(rig: &Gpu) -> Vec<Stream<Gpu>> {
     let streams: Vec<_> = (0..STREAMS).map(|_| rig.stream()).collect();
-    streams.iter().for_each(|stream| rig.stamp(stream, 0, 0, 0));
-    rig.sync_all();
+    let pool = rig.pool();
+    churn(rig, &pool, &streams, 1);
+    give_back(&pool);
     streams
+}
+
+fn give_back(pool: &Pool) {
+    eventually("all goes back", || pool.trim().is_ok() && pool.stats().device.reserved_bytes == 0);
 }
 
 #[test]
@@ -177,11 +190,13 @@ fn a_tight_limit_corrupts_nothing_and_trim_gives_everything_back() {
     let free = || rig.context.mem_get_info().unwrap().0;
     let before = free();
     let builder =
-        Pool::builder().device_limit(256 * MIB).pinned_limit(32 * MIB).overflow_limit(8 * MIB);
+        Pool::builder().device_limit(ROOM).pinned_limit(32 * MIB).overflow_limit(16 * MIB);
     let pool = rig.build(builder.wait_at_limit(Duration::from_millis(5)));
     soak(&rig, &pool, &streams);
-    eventually("all goes back", || pool.trim().is_ok() && pool.stats().device.reserved_bytes == 0);
-    println!("the driver had {before} B free, and has {}", free());
+    let overflowed = pool.stats().overflow.total_requested_bytes;
+    assert!(overflowed > 0, "nothing overflowed");
+    give_back(&pool);
+    println!("{overflowed} B overflowed. The driver had {before} B free, and has {}", free());
     assert!(free() + 4 * MIB >= before, "the driver keeps a page or two for tables and events");
 }
 
@@ -191,7 +206,7 @@ fn a_device_filled_to_its_last_page_corrupts_nothing() {
     let rig = Gpu::new();
     let (streams, pool) = (warm_streams(&rig), rig.pool());
     let take = |bytes| pool.allocate(Request::new(bytes, Access::gpu(&streams[0]))).ok();
-    let room = take(384 * MIB).unwrap();
+    let room = take(ROOM).unwrap();
     let ballast: Vec<Block> = [GIB, 8 * MIB]
         .into_iter()
         .flat_map(|bytes| std::iter::from_fn(move || take(bytes)))
