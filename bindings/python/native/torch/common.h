@@ -21,7 +21,6 @@ using c10::DataPtr;
 using c10::DeviceIndex;
 using c10::MempoolId_t;
 using c10::CachingAllocator::Stat;
-using c10::CachingAllocator::StatArray;
 
 // A stack trace.
 using Context = std::shared_ptr<c10::GatheredContext>;

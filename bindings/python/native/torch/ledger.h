@@ -26,7 +26,7 @@ struct Block {
 class Ledger {
   public:
     // Returns how much the pool holds, if that has just grown, or else 0.
-    size_t add(Block block, size_t new_chunk) {
+    size_t add(const Block &block, size_t new_chunk) {
         const std::lock_guard lock(mutex_);
         Device &device = devices_[block.device];
         if (new_chunk) {
@@ -37,9 +37,9 @@ class Ledger {
         }
         const int64_t before = device.stats.reserved_bytes[ALL].current;
         observe(block.device, history_.is_wanted(), block.context);
-        count(block, +1);
-        history_.note(TraceEntry::ALLOC, block.place(), block.context);
-        blocks_.emplace(block.pointer, std::move(block));
+        count<+1>(block, device.stats);
+        if (history_.is_wanted()) history_.note(TraceEntry::ALLOC, block.place(), block.context);
+        blocks_.emplace(block.pointer, block);
         const int64_t reserved = device.stats.reserved_bytes[ALL].current;
         return reserved > before ? reserved : 0;
     }
@@ -51,9 +51,11 @@ class Ledger {
         if (found == blocks_.end()) return std::nullopt;
         Block block = std::move(found->second);
         blocks_.erase(found);
-        count(block, -1);
-        for (const auto action : {TraceEntry::FREE_REQUESTED, TraceEntry::FREE_COMPLETED}) {
-            history_.note(action, block.place(), here ? here : block.context);
+        count<-1>(block, devices_[block.device].stats);
+        if (history_.is_wanted()) {
+            for (const auto action : {TraceEntry::FREE_REQUESTED, TraceEntry::FREE_COMPLETED}) {
+                history_.note(action, block.place(), here ? here : block.context);
+            }
         }
         return block;
     }
@@ -143,21 +145,21 @@ class Ledger {
         }
     }
 
-    void count(const Block &block, int sign) {
-        DeviceStats &stats = devices_[block.device].stats;
+    template <int SIGN>
+    static void count(const Block &block, DeviceStats &stats) {
         const size_t size = rounded(block.requested);
-        const auto change = [&](StatArray &stat, size_t amount) {
-            for (const int kind : {ALL, size <= (1 << 20) ? SMALL : LARGE}) {
-                sign > 0 ? stat[kind].increase(amount) : stat[kind].decrease(amount);
-            }
+        const auto change = [](Stat &stat, size_t amount) {
+            SIGN > 0 ? stat.increase(amount) : stat.decrease(amount);
         };
-        change(stats.allocation, 1);
-        change(stats.active, 1);
-        change(stats.allocated_bytes, size);
-        change(stats.active_bytes, size);
-        change(stats.requested_bytes, block.requested);
+        for (const int kind : {ALL, size <= (1 << 20) ? SMALL : LARGE}) {
+            change(stats.allocation[kind], 1);
+            change(stats.active[kind], 1);
+            change(stats.allocated_bytes[kind], size);
+            change(stats.active_bytes[kind], size);
+            change(stats.requested_bytes[kind], block.requested);
+        }
         c10::reportMemoryUsageToProfiler(
-            block.pointer, sign * int64_t(size), stats.allocated_bytes[ALL].current,
+            block.pointer, SIGN * int64_t(size), stats.allocated_bytes[ALL].current,
             stats.reserved_bytes[ALL].current, c10::Device(c10::kCUDA, block.device));
     }
 

@@ -72,7 +72,7 @@ class Memory {
     void claim(Block block) {
         check(stratapool_private_claim(block.pool->memory, block.pointer, block.requested));
         block.is_used_elsewhere = false;
-        ledger.add(std::move(block), 0);
+        ledger.add(block, 0);
     }
 
     void empty_cache(MempoolId_t only) {
