@@ -11,9 +11,10 @@ const TRIES: usize = 4;
 pub(super) fn wait_until(mut is_over: impl FnMut() -> bool) {
     for round in 0_u64.. {
         match round {
-            // Longer pauses let a busy holder run many operations while it has the value in its cache.
-            0..24 => _ = spin_until(Duration::from_nanos(100 << (round / 3).min(5)), || false),
-            24..128 => {
+            // Pauses that grew would let new waiters pass old ones, which doubles the 99th percentile of
+            // `device/at-limit`.
+            0..256 => _ = spin_until(Duration::from_nanos(300), || false),
+            256..360 => {
                 std::thread::yield_now();
                 spin_until(Duration::from_micros(8), || false);
             }
