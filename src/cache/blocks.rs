@@ -324,6 +324,10 @@ impl Blocks {
         in_zone(zone, self.zones[zone as usize].drain_longest_edges(CANDIDATES)).collect()
     }
 
+    pub(super) fn has_ranges(&self, zone: Zone) -> bool {
+        !self.zones[zone as usize].is_empty()
+    }
+
     pub(super) fn longest_idle(&self) -> usize {
         self.zones.iter().map(Ranges::longest).max().unwrap_or(0)
     }

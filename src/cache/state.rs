@@ -376,6 +376,11 @@ impl CacheState {
         is_new
     }
 
+    /// Live, pending or freed.
+    pub(crate) fn has_large_blocks(&self) -> bool {
+        self.blocks.has_ranges(Zone::Main)
+    }
+
     pub(crate) fn share_large_blocks(&mut self) {
         self.shared_requests = SHARED_REQUESTS;
     }

@@ -103,6 +103,10 @@ impl<T> Ranges<T> {
         Self { nodes, spare: NIL, spares_top, top: NIL, bins, gaps, landmarks, free_bytes: 0 }
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.gaps.len() < 2
+    }
+
     pub(crate) fn free_bytes(&self) -> usize {
         self.free_bytes
     }

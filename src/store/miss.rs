@@ -10,7 +10,7 @@ use super::{lease, overtake, reclaim, snapshot, trim};
 use crate::backend::{Fence, about_to_poll};
 use crate::cache::{BlockSpec, Cache, Pick};
 use crate::error::{Error, OutOfMemory, Result};
-use crate::heap::{Area, Backing, Wanted, Zone};
+use crate::heap::{Area, Backing, FreeList, Wanted, Zone};
 use crate::order::{CLEAN, Need, Waiter};
 use crate::policy::{self, SEGMENT_GRACE, TRIM_GRACE};
 use crate::range::Placed;
@@ -156,34 +156,45 @@ impl<'a> Miss<'a> {
             self.tiers.is_tight(self.spec.len).then(|| reclaim::pages(self.tiers, self.cache));
             return None;
         }
-        if self.area.zone == Zone::Main
-            && self.cache.lock().spend_shared_requests(1)
-            && reclaim::from(self.tiers, self.cache, Pick::Large, Need::AvoidGrowth) != Ok(false)
-        {
-            self.cache.lock().spend_shared_requests(policy::COST_OF_A_BUSY_TRY);
+        let is_sharing = self.area.zone == Zone::Main && self.cache.lock().spend_shared_requests(1);
+        if let Some(placed) = is_sharing.then(|| self.share_large_blocks()).flatten() {
+            return Some(placed);
         }
         loop {
             let may_be_more = self.cache.poll_briefly();
             match self.reuse() {
                 None if may_be_more => {}
                 None => {
-                    return reclaim::from_lenders(self.tiers, self.cache, &self.spec, || {
-                        self.reuse()
-                    });
+                    let serve = |free_list: &mut _| self.reuse_from(free_list);
+                    return reclaim::from_lenders(self.tiers, self.cache, &self.spec, serve);
                 }
                 placed => return placed,
             }
         }
     }
 
-    fn reuse(&self) -> Option<Placed> {
-        let BlockSpec { len, align, .. } = self.at.is_none().then_some(self.spec)?;
-        if let Some(placed) = self.cache.lock().merge_and_allocate(&self.spec) {
-            return Some(placed);
+    /// Hands the cache's finished large ranges to the free list, and takes the best fit from there.
+    fn share_large_blocks(&self) -> Option<Placed> {
+        self.cache.poll_briefly();
+        let serve = |free_list: &mut _| self.reuse_from(free_list);
+        let (is_busy, served) =
+            reclaim::from_and_then(self.tiers, self.cache, Pick::Large, Need::AvoidGrowth, serve)
+                .unwrap_or((true, None));
+        if is_busy {
+            self.cache.lock().spend_shared_requests(policy::COST_OF_A_BUSY_TRY);
         }
-        // A planner holds the free list while it has this cache's ranges, which may be back now.
-        let mut free_list = self.tiers.heap.free_list();
-        let mut state = self.cache.lock();
+        served
+    }
+
+    fn reuse(&self) -> Option<Placed> {
+        self.at.is_none().then_some(())?;
+        let own = self.cache.lock().merge_and_allocate(&self.spec);
+        own.or_else(|| self.reuse_from(&mut self.tiers.heap.free_list()))
+    }
+
+    /// The cache comes first again: a planner holds the free list while it has its ranges, which may be back now.
+    fn reuse_from(&self, free_list: &mut FreeList) -> Option<Placed> {
+        let (BlockSpec { len, align, .. }, mut state) = (self.spec, self.cache.lock());
         state.allocate(&self.spec).or_else(|| {
             let sizes = [policy::span(len, state.live_bytes()), len];
             let extent = sizes.into_iter().find_map(|len| free_list.take(len, align, self.area))?;

@@ -11,7 +11,7 @@ use super::tiers::Tiers;
 use crate::backend::{StreamKind, about_to_poll};
 use crate::cache::{BlockSpec, Cache, IdleRange, Pick, Spare};
 use crate::error::Result;
-use crate::heap::{Backing, PartitionId, Zone};
+use crate::heap::{Backing, FreeList, PartitionId, Zone};
 use crate::order::{CLEAN, Cover, GRAPH_ONLY, Home, Need};
 use crate::policy::{AT_WORK_WITHIN, BASE_PAGE, SMALL, Unfenced, WORTH_RECLAIMING};
 use crate::sync::{Ordering, spin_until};
@@ -24,28 +24,29 @@ pub(super) fn from_lenders<R>(
     tiers: &Tiers,
     asking: &Cache,
     spec: &BlockSpec,
-    serve: impl Fn() -> Option<R>,
+    serve: impl Fn(&mut FreeList) -> Option<R>,
 ) -> Option<R> {
     let key = asking.lock().key();
     let lenders = tiers.lenders.some(&tiers.caches, key);
     let take = |cache: &Cache, pick| {
         cache.poll_briefly();
-        let is_taken = from(tiers, cache, pick, Need::AvoidGrowth).is_ok();
+        let taken = from_and_then(tiers, cache, pick, Need::AvoidGrowth, &serve);
         if cache.lock().holds_little() {
             tiers.lenders.remove_if_poor(cache);
         }
-        is_taken.then(&serve)?
+        taken.ok()?.1
     };
-    // Large blocks are few and hold most of the bytes, so in a tight heap all caches share them.
-    if spec.zone == Zone::Main && !lenders.is_empty() && tiers.is_tight(spec.len) {
-        let served =
-            [&asking].into_iter().chain(&lenders).find_map(|cache| take(cache, Pick::Large));
-        if served.is_some() {
+    // Large blocks are few and hold most of the bytes, so in a tight heap the caches share them.
+    if spec.zone == Zone::Main && tiers.is_tight(spec.len) {
+        // A cache that alone has such blocks packs them best by itself, and needs no events for that.
+        let has_rival = lenders.iter().any(|cache| cache.lock().has_large_blocks());
+        let sharing = has_rival.then_some(&asking).into_iter().chain(&lenders);
+        if let served @ Some(_) = sharing.clone().find_map(|cache| take(cache, Pick::Large)) {
             return served;
         }
         // A framework's fence covers the whole context, which is seldom idle.
         if asking.home().is_none_or(|home| home.stream.kind != StreamKind::Framework) {
-            lenders.iter().chain([&asking]).for_each(|cache| cache.lock().share_large_blocks());
+            sharing.for_each(|cache| cache.lock().share_large_blocks());
         }
     }
     // Caches that share those also share the gaps between their small blocks.
@@ -156,17 +157,31 @@ fn relieve(tiers: &Tiers, cache: &Cache, need: Need) {
 
 /// Moves those of a cache's picked ranges that are clean to the free list.
 pub(super) fn from(tiers: &Tiers, cache: &Cache, pick: Pick, need: Need) -> Result<bool> {
+    from_and_then(tiers, cache, pick, need, |_| Some(())).map(|(is_waiting, _)| is_waiting)
+}
+
+/// The same, and if the cache has such ranges, `serve` gets the free list before it is unlocked. Threads that share
+/// large blocks mostly wait for that lock, and for the list to reach their core (`device/at-limit`).
+pub(super) fn from_and_then<R>(
+    tiers: &Tiers,
+    cache: &Cache,
+    pick: Pick,
+    need: Need,
+    serve: impl FnOnce(&mut FreeList) -> Option<R>,
+) -> Result<(bool, Option<R>)> {
     let Progress { clean, home, is_waiting } = catch_up(tiers, cache, pick, need)?;
-    if let Some(clean) = clean {
-        // Under the free list's lock, so that the memory is never out of sight of a request.
-        let mut free_list = tiers.heap.free_list();
-        let mut state = cache.lock();
-        let is_same = state.still_has(home.as_ref()) && !state.is_held_by_graph();
-        let drained = if is_same { state.drain(pick, clean) } else { Vec::new() };
-        drop(state);
-        drained.into_iter().for_each(|idle| free_list.put(idle.extent));
-    }
-    Ok(is_waiting)
+    let Some(clean) = clean else { return Ok((is_waiting, None)) };
+    // Under the free list's lock, so that the memory is never out of sight of a request.
+    let mut free_list = tiers.heap.free_list();
+    let mut state = cache.lock();
+    let is_same = state.still_has(home.as_ref()) && !state.is_held_by_graph();
+    let drained = if is_same { state.drain(pick, clean) } else { Vec::new() };
+    drop(state);
+    drained.iter().for_each(|idle| free_list.put(idle.extent));
+    let served = serve(&mut free_list);
+    // Before `home`, whose drop can call the driver.
+    drop(free_list);
+    Ok((is_waiting, served))
 }
 
 struct Progress {

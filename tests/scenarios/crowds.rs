@@ -126,6 +126,28 @@ fn threads_on_one_stream_and_threads_that_free_for_others_keep_the_books() {
 }
 
 #[test]
+fn large_blocks_cost_no_events_where_other_caches_have_only_small_ones() {
+    let rig = Simulated::start(HeapMode::Pages);
+    let (pool, a, b) = (rig.pool(), rig.stream(), rig.stream());
+    let _on_another_stream = take(&pool, Access::gpu(&b), 800 * KIB);
+    let take = |bytes| take(&pool, Access::gpu(&a), bytes);
+    // Threads that contend get caches of their own, and keep enough there to be asked for memory.
+    let contend = || {
+        (0..300_000).for_each(|_| drop(take(KIB)));
+        [(); 8].map(|()| take(100 * KIB))
+    };
+    let _small = thread::scope(|s| [(); 8].map(|()| s.spawn(contend)).map(|it| it.join().unwrap()));
+
+    let (mut random, mut large) = (fastrand::Rng::with_seed(1), [(); 48].map(|()| take(MIB)));
+    let mut churn = |requests| {
+        (0..requests).for_each(|_| large[random.usize(..48)] = take(random.usize(MIB..16 * MIB)));
+        rig.sim.calls().count(Call::RecordEvent)
+    };
+    let (settled, later) = (churn(5000), churn(5000));
+    assert!(later - settled < 250, "{} events", later - settled);
+}
+
+#[test]
 fn small_frees_on_the_per_thread_stream_record_one_event_when_the_thread_exits() {
     let rig = Simulated::start(HeapMode::Pages);
     let pool = rig.pool();
