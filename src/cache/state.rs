@@ -376,7 +376,7 @@ impl CacheState {
         is_new
     }
 
-    /// Live, pending or freed.
+    /// Live, pending or freed, apart from those that are set aside to age.
     pub(crate) fn has_large_blocks(&self) -> bool {
         self.blocks.has_ranges(Zone::Main)
     }

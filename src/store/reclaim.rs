@@ -38,7 +38,8 @@ pub(super) fn from_lenders<R>(
     };
     // Large blocks are few and hold most of the bytes, so in a tight heap the caches share them.
     if spec.zone == Zone::Main && tiers.is_tight(spec.len) {
-        // A cache that alone has such blocks packs them best by itself, and needs no events for that.
+        // A cache that alone has such blocks packs them best by itself, and needs no events for that. Its
+        // lenders are marked all the same, for the sake of the next step.
         let has_rival = lenders.iter().any(|cache| cache.lock().has_large_blocks());
         let sharing = has_rival.then_some(&asking).into_iter().chain(&lenders);
         if let served @ Some(_) = sharing.clone().find_map(|cache| take(cache, Pick::Large)) {

@@ -13,7 +13,7 @@ use crate::common::*;
 
 const THREADS: u64 = 16;
 const STREAMS: usize = 32;
-/// A little less than the threads keep live on average.
+/// A little less than the threads keep live on average, in their tight seconds.
 const ROOM: usize = 88 * MIB;
 
 struct Stamped {
@@ -101,7 +101,9 @@ fn churn(rig: &Gpu, pool: &Pool, streams: &[Stream<Gpu>], seconds: u64) -> (u64,
         let (mut random, mut verified, mut refused) = (fastrand::Rng::with_seed(seed), 0, 0);
         while Instant::now() < end {
             let [home, writer, reader] = [(); 3].map(|()| &streams[random.usize(..STREAMS)]);
-            let most = 1 << random.u32(4..=22);
+            // Every other second the blocks fit with ease, and so far more of them pass.
+            let is_tight = (end - Instant::now()).as_secs() % 2 == 0;
+            let most = 1 << random.u32(4..=if is_tight { 22 } else { 20 });
             let (words, seed) = (1 + random.usize(..most), random.u32(..));
             // SAFETY: it is stamped before it is read.
             match unsafe { pool.device(home).uninit::<u32>(words) } {
@@ -179,7 +181,9 @@ fn warm_streams(rig: &Gpu) -> Vec<Stream<Gpu>> {
 }
 
 fn give_back(pool: &Pool) {
-    eventually("all goes back", || pool.trim().is_ok() && pool.stats().device.reserved_bytes == 0);
+    let held =
+        |stats: stratapool::Stats| stats.device.reserved_bytes + stats.overflow.reserved_bytes;
+    eventually("all goes back", || pool.trim().is_ok() && held(pool.stats()) == 0);
 }
 
 #[test]
