@@ -102,7 +102,7 @@ fn churn(rig: &Gpu, pool: &Pool, streams: &[Stream<Gpu>], seconds: u64) -> (u64,
         while Instant::now() < end {
             let [home, writer, reader] = [(); 3].map(|()| &streams[random.usize(..STREAMS)]);
             // Every other second the blocks fit with ease, and so far more of them pass.
-            let is_tight = (end - Instant::now()).as_secs() % 2 == 0;
+            let is_tight = (end - Instant::now()).as_secs().is_multiple_of(2);
             let most = 1 << random.u32(4..=if is_tight { 22 } else { 20 });
             let (words, seed) = (1 + random.usize(..most), random.u32(..));
             // SAFETY: it is stamped before it is read.
