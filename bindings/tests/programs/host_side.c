@@ -8,11 +8,12 @@ static const size_t PAGE = 2 * MIB;
 static unsigned char *host, *expected;
 static CUstream stream;
 
-// Under the pool it starts within a page, as the second of two such blocks is likely to.
+// Under the pool it starts within a page, as the second of two such blocks is likely to. In segment
+// mode each such block has a segment of its own, and starts where that does.
 static unsigned char* spanning_block(void) {
   unsigned char* block = on_host(SIZE, 0);
   for (int i = 0; i < 3 && (uintptr_t)block % PAGE == 0; i++) block = on_host(SIZE, 0);
-  EXPECT((uintptr_t)block % PAGE != 0 || !is_pooled());
+  EXPECT((uintptr_t)block % PAGE != 0 || !is_pooled() || getenv("STRATAPOOL_HEAP_MODE"));
   return block;
 }
 
