@@ -41,3 +41,23 @@ def test_installing_too_late():
     cuda.device_array(1)
     with pytest.raises(stratapool.TooLateError):
         stratapool.numba.install()
+
+
+@isolated()
+def test_a_kernel_runs_on_the_pools_arrays():
+    stratapool.numba.install()
+    import numpy
+    from numba import cuda
+
+    @cuda.jit
+    def double(into, values):
+        into[cuda.grid(1)] = 2 * values[cuda.grid(1)]
+
+    expected, stream = numpy.arange(MIB, dtype="f8"), cuda.stream()
+    values = cuda.to_device(expected, stream)
+    for _ in range(30):
+        doubled = cuda.device_array_like(values, stream)
+        double[MIB // 256, 256, stream](doubled, values)
+        values = doubled
+    assert stratapool.locate(values.__cuda_array_interface__["data"][0])
+    assert (values.copy_to_host() == expected * 2**30).all()
