@@ -1,5 +1,6 @@
 """Numba on the pool."""
 
+import numpy
 import pytest
 import stratapool
 from isolation import MIB, isolated
@@ -7,7 +8,6 @@ from isolation import MIB, isolated
 
 @isolated(NUMBA_CUDA_MEMORY_MANAGER="stratapool.numba")
 def test_a_view_keeps_its_block():
-    import numpy
     from numba import cuda
 
     stream = cuda.stream()
@@ -43,10 +43,10 @@ def test_installing_too_late():
         stratapool.numba.install()
 
 
+@pytest.mark.skipif(not hasattr(numpy, "row_stack"), reason="numba-cuda 0.30 needs NumPy 2.4")
 @isolated()
 def test_a_kernel_runs_on_the_pools_arrays():
     stratapool.numba.install()
-    import numpy
     from numba import cuda
 
     @cuda.jit
